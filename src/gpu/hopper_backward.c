@@ -17,7 +17,7 @@ typedef struct backward_config {
     rapt_hopper_shares shares;
     int main_share; /* the percentage of the processors that dV alone leaves to the rest */
     bool ordered, staged_bias, sums_bias;
-    size_t counter, rows, huge_rows, query_sums, turns, key_sums, value_sums; /* in the workspace */
+    size_t counter, rows, query_sums, turns, key_sums, value_sums; /* in the workspace */
     rapt_tile_map_plan tile_map;
     rapt_bias_gradient_plan bias_gradient;
 } backward_config;
@@ -46,8 +46,10 @@ static int dq_width(int dim_qk) {
     return dim_qk > 96 ? rapt_hopper_round(dim_qk, 64) / 2 : dim_qk;
 }
 
+/* Making dS takes as many registers as dQ does, so dK without dQ counts both. */
 static int sum_columns(const backward_config *c, wanted want) {
-    return want.d_q * dq_width(c->dim_qk) + want.d_k * c->dim_qk + want.d_v * c->dim_v;
+    return (want.d_q || want.d_k) * dq_width(c->dim_qk) + want.d_k * c->dim_qk +
+           want.d_v * c->dim_v;
 }
 
 /* Whether no option takes registers of its own. */
@@ -156,18 +158,21 @@ static void choose_side_kernels(const rapt_problem *p, const backward_config *c,
     rapt_define(v, "TYPE", (int)p->q.type);
 }
 
+static bool sums_queries(const rapt_problem *p, const backward_config *c) {
+    return p->d_q.type && !(c->ordered && p->len_k <= BACKWARD_TILE_K);
+}
+
 static void reserve_workspace(const rapt_problem *p, backward_config *c, size_t *total) {
     const rapt_hopper_shares *s = &c->shares;
     size_t entries = (size_t)(rapt_hopper_blocks(p, false, c->tile_q) * p->heads_q);
     size_t units = (size_t)(p->batch * p->heads_kv);
-    size_t sums = 2 * (size_t)s->lag < units && s->lag ? entries / units * 2 * s->lag : entries;
-    if (!p->d_q.type || (c->ordered && p->len_k <= BACKWARD_TILE_K)) sums = 0;
+    size_t sums = s->lag ? entries / units * rapt_hopper_summed_units(s->lag, (int)units) : entries;
+    if (!sums_queries(p, c)) sums = 0;
     size_t blocks = (size_t)(rapt_hopper_blocks(p, true, BACKWARD_TILE_K) * p->heads_kv);
     if ((size_t)s->split_units < units) blocks = blocks / units * s->split_units;
     size_t parts = blocks * s->splits * BACKWARD_TILE_K * sizeof(float);
     c->counter = rapt_reserve(total, 2 * sizeof(uint64_t));
     c->rows = rapt_reserve(total, entries * 2 * c->tile_q * sizeof(float));
-    c->huge_rows = rapt_reserve(total, entries * 2 * c->tile_q * sizeof(float));
     c->turns = rapt_reserve(total, entries * 2 * sizeof(int));
     c->query_sums =
         rapt_reserve(total, sums * c->tile_q * (size_t)c->query_sum_dim * sizeof(float));
@@ -204,8 +209,8 @@ rapt_status rapt_hopper_choose_backward(const rapt_problem *p, rapt_settings *se
     RAPT_TRY(status);
 
     bool wide = want.d_v && sum_columns(c, want) > MOST_SUM_COLUMNS;
-    bool squeezes =
-        want.d_k && c->dim_qk <= 192 && c->dim_qk + c->dim_v <= MOST_SUM_COLUMNS && plain_scores(p);
+    bool squeezes = want.d_q && want.d_k && c->dim_qk <= 192 &&
+                    c->dim_qk + c->dim_v <= MOST_SUM_COLUMNS && plain_scores(p);
     if (rapt_hopper_setting(settings, "values_alone", wide && !squeezes, wide && !squeezes, wide,
                             &status)) {
         want.d_v = false;
@@ -214,7 +219,7 @@ rapt_status rapt_hopper_choose_backward(const rapt_problem *p, rapt_settings *se
         RAPT_TRY(
             choose_launch(p, &(rapt_settings){0}, choice, VALUES_ALONE, (wanted){.d_v = true}));
     }
-    rapt_hopper_steps steps = {c->tile_q, c->ordered, c->main_share != 0};
+    rapt_hopper_steps steps = {c->tile_q, c->ordered, c->main_share != 0, sums_queries(p, c)};
     c->shares = rapt_hopper_choose_shares(choice, p, steps, settings, &status);
     RAPT_TRY(status);
     RAPT_TRY(choose_launch(p, settings, choice, BACKWARD, want));
@@ -311,7 +316,6 @@ rapt_status rapt_hopper_run_backward(const rapt_choice *choice, const rapt_probl
     backward_arguments a = {
         .schedule = rapt_hopper_backward_schedule(&c->shares, p, (uint64_t *)(base + c->counter)),
         .w = {.rows = (float *)(base + c->rows),
-              .huge_rows = (float *)(base + c->huge_rows),
               .query_sums = p->d_q.type ? (float *)(base + c->query_sums) : NULL,
               .turns = (int *)(base + c->turns),
               .query_blocks = (int)rapt_hopper_blocks(p, false, c->tile_q),

@@ -15,12 +15,16 @@ typedef struct rapt_hopper_shares {
 typedef struct rapt_hopper_steps {
     int tile_q;
     bool ordered;
-    bool beside; /* another launch takes the processors that fall idle */
+    bool beside;       /* another launch takes the processors that fall idle */
+    bool sums_queries; /* dQ has sums in the workspace */
 } rapt_hopper_steps;
 
 rapt_hopper_shares rapt_hopper_choose_shares(const rapt_choice *choice, const rapt_problem *p,
                                              rapt_hopper_steps steps, rapt_settings *settings,
                                              rapt_status *status);
+
+/* How many units' sums of dQ the workspace holds. */
+int rapt_hopper_summed_units(int lag, int units);
 
 hopper_schedule rapt_hopper_backward_schedule(const rapt_hopper_shares *shares,
                                               const rapt_problem *p, uint64_t *counter);

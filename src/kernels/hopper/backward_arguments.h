@@ -21,11 +21,11 @@ RAPT_INLINE int backward_row_index(int row) {
  *
  * An entry of `rows` is two arrays in the order of backward_row_index: the exponents' offsets,
  * -LSE log2(e), then minus delta. If some row's scores are huge, all the offsets are +inf, and
- * `huge_rows` has the references, then the log-sums.
+ * the exponents come from the statistics that forward saved.
  *
  * Sums of 64 rows lie in register order: 16 bytes for each (8 columns, thread of a warpgroup). */
 typedef struct backward_workspace {
-    float *rows, *huge_rows;
+    float *rows;
     float *query_sums; /* null if d_q is not wanted */
     int *turns;        /* two to an entry: how many tiles of keys have added to each half */
     int query_blocks, head_blocks, query_sum_dim; /* blocks of all sequences, and of a dense one */

@@ -51,24 +51,35 @@ RAPT_INLINE void shape_scores(const backward_arguments *a, step_place at, float 
     }
 }
 
-/* The exponents of a block in which some score is huge. */
-RAPT_INLINE void exact_exponents(float *s, float unit, const float *rows) {
-    rows += backward_row_index(rapt_thread_column());
+/* The exponents of a block in which some score is huge. Each lane fetches one query's statistics.
+ */
+RAPT_INLINE void exact_exponents(const backward_arguments *a, step_place at, float *s, float unit) {
+    const int scores = RAPT_LANES / 2;
+    const backward_record *record = at.record;
+    const backward_step *step = step_word(at.count);
     RAPT_UNROLL
-    for (int i = 0; i < SCORES; i++) {
-        int index = backward_row_index(rapt_sum_column(i));
-        rapt_row_stats stats = {rows[index], rows[TILE_Q + index]};
-        s[i] = RAPT_LOG2E * rapt_log_probability(rapt_rounded_product(s[i], unit), stats);
-        /* Else all the loads come first, and registers run out. */
-        if (i % 8 == 7) rapt_pin(s + i - 7, 8);
+    for (int first = 0; first < SCORES; first += scores) {
+        int lane = rapt_thread_anew() % RAPT_LANES;
+        int row = rapt_min(step->first_row + 2 * first + lane, record->band.columns - 1);
+        rapt_row_stats own =
+            rapt_saved_row(&a->p, record->batch, record->query_start + row, step->head);
+        RAPT_UNROLL
+        for (int i = 0; i < scores; i++) {
+            int owner = rapt_sum_column(i) + 2 * (lane & 3);
+            rapt_row_stats stats = {rapt_shuffle_float(own.reference, owner),
+                                    rapt_shuffle_float(own.log_sum, owner)};
+            float score = rapt_rounded_product(s[first + i], unit);
+            s[first + i] = RAPT_LOG2E * rapt_log_probability(score, stats);
+            /* Else all the shuffles come first, and registers run out. */
+            if (i % 4 == 3) rapt_pin(s + first + i - 3, 4);
+        }
     }
 }
 
 RAPT_INLINE void find_probabilities(const backward_arguments *a, step_place at, float *s) {
     float unit = score_unit(&a->p, a->p.scale);
     if (__builtin_expect(at.flags & STEP_HUGE, 0)) {
-        int64_t entry = row_entry(a, at.record, step_word(at.count));
-        exact_exponents(s, unit, a->w.huge_rows + 2 * TILE_Q * entry);
+        exact_exponents(a, at, s, unit);
     } else {
         float offsets[SCORES];
         read_row_values(offsets, rows_offset(at.count));

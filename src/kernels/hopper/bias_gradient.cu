@@ -135,10 +135,14 @@ RAPT_INLINE void multiply_panels(float (&sum)[SCORES], rapt_ring *ring, int cons
     }
 }
 
-/* Where a row lies in the workspace's arrays. One that does not exist takes the last one's place.
- */
+/* A row that does not exist takes the last one's place. */
+RAPT_INLINE int nearest_row(const score_place *at, int half) {
+    return rapt_min(at->rows[half], at->band.rows - 1);
+}
+
+/* Where a row lies in the workspace's arrays. */
 RAPT_INLINE int64_t row_place(const bias_gradient_arguments *a, const score_place *at, int half) {
-    uint32_t row = rapt_min(at->rows[half], at->band.rows - 1);
+    uint32_t row = nearest_row(at, half);
     int block = (int)hopper_first_block(&a->p.queries, (int)a->p.len_q, at->batch, 0, ENTRY_ROWS);
     return 2 * ENTRY_ROWS * (int64_t)backward_entry(&a->w, at->heads[0], block + row / ENTRY_ROWS) +
            backward_row_index(row % ENTRY_ROWS);
@@ -149,12 +153,13 @@ RAPT_INLINE void find_exponents(const bias_gradient_arguments *a, const score_pl
     if (__builtin_expect(rapt_any(offsets[0] == RAPT_INFINITY), 0)) {
         RAPT_UNROLL
         for (int half = 0; half < 2; half++) {
-            const float *row = a->w.huge_rows + row_place(a, at, half);
-            rapt_row_stats stats = {row[0], row[ENTRY_ROWS]};
+            rapt_row_stats stats =
+                rapt_saved_row(&a->p, at->batch, nearest_row(at, half), at->heads[0]);
             RAPT_UNROLL
             for (int i = 0; i < SCORES; i++) {
                 if (rapt_sum_half(i) == half) s[i] = RAPT_LOG2E * rapt_log_probability(s[i], stats);
             }
+            rapt_pin(s, SCORES);
         }
         return;
     }

@@ -87,10 +87,6 @@ RAPT_INLINE void prepare(const prepare_arguments *a) {
     float offset = empty ? -RAPT_INFINITY : -RAPT_LOG2E * (stats.reference + stats.log_sum);
     if (rapt_lane() & 3) return;
     int64_t at = 2 * TILE_Q * entry + backward_row_index(row);
-    if (huge) {
-        a->w.huge_rows[at] = stats.reference;
-        a->w.huge_rows[at + TILE_Q] = stats.log_sum;
-    }
     a->w.rows[at] = huge ? RAPT_INFINITY : offset;
     a->w.rows[at + TILE_Q] = empty ? 0.0f : -delta;
 }
