@@ -110,16 +110,20 @@ static rapt_status want_problem(kernel_list *list, const rapt_build *build,
 }
 
 /* A choice may depend on the number of processors, which differs between an architecture's cards
- * and their partitions. A sweep of sizes reaches the same choices without this. */
+ * and their partitions, and so may whether the settings suit. A sweep of sizes reaches the same
+ * choices without this. */
 static rapt_status want_every_card(kernel_list *list, const rapt_build *build,
                                    const rapt_problem *problem, rapt_pass pass,
                                    rapt_settings settings) {
     rapt_build card = *build;
+    bool suits_some = false;
     for (card.target.processors = 1; card.target.processors <= MOST_PROCESSORS;
          card.target.processors++) {
-        RAPT_TRY(want_problem(list, &card, problem, pass, settings));
+        rapt_status status = want_problem(list, &card, problem, pass, settings);
+        if (status != RAPT_UNSUPPORTED) RAPT_TRY(status);
+        suits_some |= status == RAPT_OK;
     }
-    return RAPT_OK;
+    return suits_some ? RAPT_OK : RAPT_UNSUPPORTED;
 }
 
 static int64_t resize(rapt_sequences *sequences, int64_t batch, int64_t length) {

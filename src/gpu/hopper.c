@@ -240,6 +240,11 @@ static const char *refusal(const rapt_target *target, const rapt_problem *p, rap
     if (p->qv.type) return "it does not take qv";
     if (p->splits > 1) return "it does not split the keys";
     if (fp8 && p->dropout != 0.0f) return "it has no dropout in fp8";
+    bool hides_first_keys =
+        p->window_left < RAPT_UNBOUNDED || p->chunk || p->mask.type || p->block_mask.type;
+    if (fp8 && p->flags & RAPT_INVARIANT && hides_first_keys) {
+        return "in fp8 it is not invariant under a left window, chunks or masks";
+    }
     if (p->flags & RAPT_ANY_LAYOUT) return "it needs aligned rows";
     if (pass == RAPT_BACKWARD) {
         if (p->d_out.type != p->q.type) return "d_out must have q's type";

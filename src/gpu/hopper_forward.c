@@ -1,7 +1,6 @@
 /* Chooses and launches Hopper's forward kernel. */
 #include "core/tensors.h"
-#include "gpu/hopper.h"
-#include "kernels/hopper/forward_arguments.h"
+#include "gpu/hopper_tiling.h"
 
 enum { FORWARD, TRANSPOSE };
 
@@ -23,110 +22,6 @@ bool rapt_hopper_forward_stages_bias(const rapt_choice *choice) {
     return config_of(choice)->shape.staged_bias;
 }
 
-/* Options that look at one head for a whole tile rule out packing. */
-static int widest_pack_shift(const rapt_problem *p) {
-    if (p->dropout != 0.0f || p->bias.type || p->mask.type || p->block_mask.type ||
-        p->max_logit.type) {
-        return 0;
-    }
-    return __builtin_ctz((unsigned)rapt_group_size(p) | HOPPER_WARP_ROWS);
-}
-
-static bool fits(const rapt_choice *choice, forward_shape shape) {
-    return forward_layout_of(shape).total <= choice->target.shared_bytes;
-}
-
-/* A way to tile heads of some widths. `rate` is its TFLOP/s over long rows at head dim 64, and a
- * tile costs as much again as `overhead` more keys. */
-typedef struct tiling {
-    int narrowest, widest, consumers, tile_k;
-    double rate, overhead;
-} tiling;
-
-/* Narrow heads are limited by the softmax, which more consumers keep busier. */
-static const tiling narrow_tilings[] = {{0, 64, 3, 128, 650, 230},
-                                        {0, 80, 4, 64, 600, 135},
-                                        {81, 96, 3, 96, 590, 230},
-                                        {0, 96, 2, 128, 490, 180}};
-
-static double tiling_time(const rapt_choice *choice, const rapt_problem *p, const tiling *t) {
-    int shift = widest_pack_shift(p);
-    int tokens = t->consumers * HOPPER_GROUP_ROWS >> shift;
-    int64_t queries = rapt_hopper_typical_length(p, &p->queries, p->len_q);
-    int64_t keys = rapt_hopper_typical_length(p, &p->keys, p->len_k);
-    int64_t seen = rapt_hopper_reach(p, keys);
-    if (p->window_right == 0 && seen == keys && queries <= keys) seen -= queries / 2;
-    if (seen < keys) seen += tokens / 2;
-
-    int64_t tiles = rapt_hopper_blocks(p, false, tokens) * (p->heads_q >> shift);
-    int processors = rapt_hopper_processors(choice, p);
-    int64_t whole_waves = (tiles + processors - 1) / processors;
-    double waves = rapt_hopper_uneven(p) && whole_waves > 1 ? (double)tiles / processors + 0.5
-                                                            : (double)whole_waves;
-    return waves * t->consumers * (rapt_hopper_round(seen, t->tile_k) + t->overhead) / t->rate;
-}
-
-static void choose_tile(const rapt_choice *choice, const rapt_problem *p, forward_shape *shape) {
-    int widest = rapt_max(shape->dim_qk, shape->dim_v);
-    int both = shape->dim_qk + shape->dim_v;
-    bool gathers =
-        (p->bias.type && !rapt_hopper_stages_bias(p)) || p->mask.type || p->block_mask.type;
-    bool needs_registers = gathers || p->bias.type || p->dropout != 0.0f;
-    shape->consumers = 2;
-    shape->tile_k = 128;
-    if (shape->element_bytes == 1) {
-        /* fp8's products are short, so on long rows a step's fixed costs count for much. */
-        int64_t seen = rapt_hopper_reach(p, rapt_hopper_typical_length(p, &p->keys, p->len_k));
-        bool plain = !needs_registers && p->softcap == 0.0f && !p->page_table;
-        if (plain && widest <= 128 && seen >= 8192 && !(p->flags & RAPT_INVARIANT))
-            shape->tile_k = 224;
-        return;
-    }
-    if (both > 320 || shape->dim_v > 128) shape->tile_k = 96;
-    if (both > 384 || shape->dim_v > 192) shape->tile_k = 80;
-    if (widest > 128 && needs_registers) shape->tile_k = 64;
-    shape->stages = 2;
-    shape->q_buffers = 1;
-    while (shape->tile_k > 16 && !fits(choice, *shape)) shape->tile_k -= 16;
-    if (needs_registers) return;
-
-    const tiling *best = NULL;
-    for (size_t i = 0; i < sizeof narrow_tilings / sizeof *narrow_tilings; i++) {
-        const tiling *t = &narrow_tilings[i];
-        if (widest < t->narrowest || widest > t->widest) continue;
-        /* Invariant bits depend on the tile of keys, so it must not depend on the lengths. */
-        if (best && (p->flags & RAPT_INVARIANT ||
-                     tiling_time(choice, p, t) >= tiling_time(choice, p, best)))
-            continue;
-        best = t;
-    }
-    if (best) shape->consumers = best->consumers, shape->tile_k = best->tile_k;
-}
-
-/* Spends what shared memory is left, the most useful buffers first. */
-static void choose_buffers(const rapt_choice *choice, const rapt_problem *p,
-                           rapt_settings *settings, forward_shape *shape, rapt_status *status) {
-    struct {
-        int *count;
-        const char *name;
-        int low, high, wanted;
-    } buffers[] = {
-        {&shape->staged_bias, "staged_bias", 0, rapt_hopper_stages_bias(p), 1},
-        {&shape->staged_out, "staged_out", 0, p->out.type != RAPT_F32, 1},
-        {&shape->q_buffers, "q_buffers", 1, FORWARD_MAX_Q_BUFFERS, 2},
-        {&shape->stages, "stages", 2, 8, 4},
-    };
-    const int kinds = sizeof buffers / sizeof *buffers;
-    for (int i = 0; i < kinds; i++) *buffers[i].count = buffers[i].low;
-    for (int i = 0; i < kinds; i++) {
-        int *count = buffers[i].count;
-        *count = rapt_min(buffers[i].wanted, buffers[i].high);
-        while (*count > buffers[i].low && !fits(choice, *shape)) --*count;
-        *count = rapt_hopper_setting(settings, buffers[i].name, *count, buffers[i].low,
-                                     buffers[i].high, status);
-    }
-}
-
 static void define_forward(const rapt_problem *p, const forward_config *c, rapt_variant *v) {
     rapt_hopper_variant(p, "kernels/hopper/forward.cu", "forward", v);
     rapt_hopper_define(v, "DIM_QK", "_d", c->shape.dim_qk);
@@ -136,6 +31,7 @@ static void define_forward(const rapt_problem *p, const forward_config *c, rapt_
     rapt_hopper_define(v, "STAGES", "s", c->shape.stages);
     rapt_hopper_define(v, "Q_BUFFERS", "q", c->shape.q_buffers);
     rapt_hopper_define(v, "STAGED_OUT", "o", c->shape.staged_out);
+    rapt_hopper_define(v, "TURNS", "t", c->shape.turns);
     rapt_hopper_option(v, "STAGED_BIAS", "staged", c->shape.staged_bias);
     rapt_hopper_option(v, "PAGED", "paged", p->page_table != NULL);
     rapt_hopper_option(v, "MAX_LOGIT", "max", p->max_logit.type != RAPT_ABSENT);
@@ -163,23 +59,9 @@ rapt_status rapt_hopper_choose_forward(const rapt_problem *p, rapt_settings *set
     forward_shape *shape = &c->shape;
     rapt_status status = RAPT_OK;
     bool fp8 = p->q.type == RAPT_E4M3;
-    shape->element_bytes = rapt_type_size(p->q.type);
-    shape->dim_qk = rapt_hopper_round(p->dim_qk, 32 / shape->element_bytes);
-    shape->dim_v =
-        p->dim_v > RAPT_HOPPER_MAX_DIM ? rapt_hopper_round(p->dim_v, 16) / 2 : (int)p->dim_v;
-
-    choose_tile(choice, p, shape);
-    shape->consumers = rapt_hopper_setting(settings, "consumers", shape->consumers, 2, 4, &status);
-    shape->tile_k = rapt_hopper_setting(settings, "tile_k", shape->tile_k, 16, 256, &status);
-    int key_step = 32 / shape->element_bytes;
-    if (shape->tile_k % key_step) {
-        return rapt_fail(RAPT_UNSUPPORTED,
-                         "kernels sets tile_k=%d, but here it must be a multiple of %d",
-                         shape->tile_k, key_step);
-    }
-    choose_buffers(choice, p, settings, shape, &status);
-    c->pack_shift = rapt_hopper_setting(settings, "pack_shift", widest_pack_shift(p), 0,
-                                        widest_pack_shift(p), &status);
+    RAPT_TRY(rapt_hopper_choose_tiling(choice, p, settings, shape));
+    int most_shift = rapt_hopper_widest_pack_shift(p);
+    c->pack_shift = rapt_hopper_setting(settings, "pack_shift", most_shift, 0, most_shift, &status);
     c->section_bytes = rapt_hopper_setting(settings, "section_mb", 24, 0, 1024, &status) << 20;
     c->counted = rapt_hopper_setting(settings, "counted", rapt_hopper_uneven(p), 0, 1, &status);
     if (c->counted) c->counter = rapt_reserve(&choice->workspace, sizeof(uint64_t));

@@ -101,6 +101,21 @@ TEST(a_file_of_cases_gives_just_their_kernels) {
     assert_ok(plan_and_run(&p, RAPT_FORWARD));
 }
 
+TEST(settings_need_suit_only_some_cards) {
+    const char *shape =
+        "--arch sm_90 --list --passes bwd --batch 16 --heads 16 --dim 128 --kernels";
+    char arguments[200];
+    snprintf(arguments, sizeof arguments, "%s heads_outermost=1", shape);
+    assert_exits(arguments, 0, "hopper_backward");
+    snprintf(arguments, sizeof arguments, "%s heads_outermost=2", shape);
+    assert_exits(arguments, 2, "heads_outermost=2");
+}
+
+TEST(a_tile_that_registers_cannot_hold_is_refused) {
+    assert_exits("--arch sm_90 --list --passes fwd --kernels consumers=3,tile_k=256", 2,
+                 "too many registers");
+}
+
 TEST(every_length_finds_a_narrow_tuned_class) {
     const char *arguments = "--arch sm_90 --passes fwd --every-length --list --match 'portable*'";
     assert_exits(arguments, 2, "matches no kernel");

@@ -86,4 +86,6 @@ def test_fp8_error_does_not_grow_with_the_keys(target, keys, centre):
     tensors = [x.to(E4M3) for x in (q, k, v + centre)]
     q, k, v = (x[0, :, 0].to(target.device).double() for x in tensors)
     exact = (q @ k.T * 128**-0.5).softmax(-1) @ v
-    assert relative_rms(target.run(*tensors, splits=1).out[0, :, 0], exact) < 3e-2
+    error = relative_rms(target.run(*tensors, splits=1).out[0, :, 0], exact)
+    print(f"out {error:.2e}")
+    assert error < 3e-2

@@ -13,6 +13,7 @@ from caches import (
     offsets_of,
     paged,
 )
+from targets import EMULATING
 
 TOKENS, HEADS, KV_HEADS = 300, 4, 2
 
@@ -110,3 +111,16 @@ def test_after_left_padding(prompt):
 def test_with_fewer_processors(prompt, resources):
     out, lse = prompt.attend(prompt.q[:, -1:], prompt.k, prompt.v, **resources)
     prompt.assert_same(slice(-1, None), out[0], lse[0])
+
+
+@pytest.mark.parametrize("window", [None, (1100, None)], ids=["whole", "window"])
+def test_long_fp8_rows(device, window):
+    """Hopper moves fp8's sums aside every thousand keys or so, wherever a row's tile starts."""
+    if EMULATING:
+        pytest.skip("2500 tokens take the emulator too long")
+    q, k, v = (normal(1, 2500, 1, 128, device=device, dtype=torch.float8_e4m3fn) for _ in "qkv")
+    options = {"causal": True, "invariant": True, "window": window, "out_dtype": torch.float32}
+    whole = rapt.attention(q, k, v, **options)
+    for start, stop in [(1000, 1001), (1111, 2345), (2100, 2101), (2345, 2500)]:
+        part = rapt.attention(q[:, start:stop], k[:, :stop], v[:, :stop], **options)
+        assert torch.equal(part, whole[:, start:stop])

@@ -16,12 +16,9 @@
 #include "kernels/hopper/softmax.h"
 
 #define THREADS ((CONSUMERS + 1) * RAPT_GROUP_THREADS)
-#define CROWDED (DIM_V / 2 + TILE_K / 2 + TILE_K * ELEMENT_BYTES / 8 > 196)
+#define CROWDED (FORWARD_TILE_REGISTERS(DIM_V, TILE_K, ELEMENT_BYTES) > 196)
 #define PRODUCER_REGISTERS (CONSUMERS > 2 ? 32 : CROWDED ? 24 : 40)
-#define CONSUMER_REGISTERS (CONSUMERS == 4 ? 112 : CONSUMERS == 3 ? 160 : CROWDED ? 240 : 232)
-
-/* fp8's steps lose more by the registers that peeking takes than they gain. */
-#define PEEKS (!FP8)
+#define CONSUMER_REGISTERS (CONSUMERS > 2 || CROWDED ? FORWARD_MOST_REGISTERS(CONSUMERS) : 232)
 
 #define SCORES (TILE_K / 2)
 #define OUTPUTS (DIM_V / 2)
@@ -39,8 +36,8 @@ typedef struct consumer_tile {
 /* fp8 products keep only about 14 bits of a sum, so small terms vanish beside a large total. Every
  * CARRY_STEPS steps its top bits move to shared memory, and only the rest stays. */
 typedef struct carried_sum {
-    int steps;
-    float factor[2]; /* by which the carried part lags behind the rescaling; 0 if there is none */
+    bool exists;
+    float factor[2]; /* by which the carried part lags behind the rescaling */
 } carried_sum;
 
 RAPT_INLINE int await_step(rapt_ring ring) {
@@ -129,10 +126,12 @@ RAPT_INLINE void finish_tile(const forward_arguments *a, const consumer_tile *ti
 
 /* Adds the carried part to `out` and, unless this is the tile's `last` use of it, carries again.
  * A word holds two sums: the first as its low half, and the second as the whole word. */
-RAPT_INLINE void carry_sum(float (&out)[OUTPUTS], carried_sum *carried, int consumer, bool last) {
-    rapt_bytes16 *units = (rapt_bytes16 *)rapt_shared(staging_of(consumer)) + rapt_lane();
-    bool exists = carried->steps > CARRY_STEPS;
+RAPT_INLINE void carry_sum(float (&out)[OUTPUTS], carried_sum *carried, bool last) {
+    bool exists = carried->exists;
     if (!exists && last) return;
+    int thread = rapt_thread_anew();
+    rapt_bytes16 *units =
+        (rapt_bytes16 *)rapt_shared(AT.out + (thread >> 5) * AT.out_bytes) + (thread & 31);
     if (!exists) reclaim_staging();
     RAPT_UNROLL
     for (int unit = 0; unit < OUTPUTS / 8; unit++) {
@@ -149,8 +148,10 @@ RAPT_INLINE void carry_sum(float (&out)[OUTPUTS], carried_sum *carried, int cons
             x[1] -= rapt_bits_float(words.word[n]);
         }
         if (!last) units[unit * RAPT_LANES] = words;
+        /* Else all the loads come first, and registers run out. */
+        if (!last && unit % 2) rapt_pin(out + 8 * unit - 8, 16);
     }
-    carried->factor[0] = carried->factor[1] = 1.0f;
+    *carried = carried_sum{!last, {1.0f, 1.0f}};
 }
 
 RAPT_INLINE void store_output(const forward_arguments *a, float (&out)[OUTPUTS], int tile,
@@ -294,13 +295,17 @@ RAPT_INLINE void take_step(const forward_arguments *a, consumer_state *c, bool p
     int q_place = q_slot(tile->number, c->consumer);
     if (first) rapt_wait(AT.q_full + 8 * q_place, q_parity(tile->number));
 
-    rapt_take_turn(c->consumer);
+    /* A carry hides under the scores' product, but ptxas allows that only in a plain step. */
+    bool carries = CARRY_STEPS && c->flags & STEP_CARRIES;
+    if (carries && !plain) carry_sum(c->out, &c->carried, false);
+    if (TURNS) rapt_take_turn(c->consumer);
     rapt_products_begin();
     multiply_scores(s, AT.q + q_place * AT.q_bytes, slot);
+    if (carries && plain) carry_sum(c->out, &c->carried, false);
     rapt_wait(AT.v_full + 8 * slot, c->ring.parity);
     rapt_products_begin();
     multiply_values(c->out, c->weights, slot, c->out_started);
-    rapt_pass_turn(c->consumer, CONSUMERS);
+    if (TURNS) rapt_pass_turn(c->consumer, CONSUMERS);
 
     if (first) {
         if (tile->number > 0) finish_tile(a, tile, tile->number - 1, c->consumer, gain);
@@ -336,7 +341,7 @@ RAPT_INLINE void take_step(const forward_arguments *a, consumer_state *c, bool p
     rapt_ring_advance(&c->ring, STAGES);
     await_values_product(c);
     warp_arrive(AT.v_empty + 8 * slot);
-    if (PEEKS && plain) c->flags = peek_step(c->ring) | moved;
+    if (plain) c->flags = peek_step(c->ring) | moved;
     /* With few registers this is asked afresh, as keeping the answer would spill. */
     if (!plain && (CONSUMERS > 2 ? rapt_uniform(flags) : flags) & hiding) {
         RAPT_UNROLL
@@ -345,16 +350,12 @@ RAPT_INLINE void take_step(const forward_arguments *a, consumer_state *c, bool p
         pack_weights(c->weights, s, kept);
     }
     rapt_pin_words(c->weights, 4 * PV_STEPS);
-    if (!(PEEKS && plain)) c->flags = await_step(c->ring) | moved;
+    if (!plain) c->flags = await_step(c->ring) | moved;
 
     if (first) {
-        if (CARRY_STEPS) carry_sum(c->out, &c->carried, c->consumer, true);
+        if (CARRY_STEPS) carry_sum(c->out, &c->carried, true);
         if (tile->number > 0) store_output(a, c->out, tile->number - 1, c->consumer, gain);
-        c->carried.steps = 0;
-    } else if (CARRY_STEPS && c->carried.steps % rapt_max(CARRY_STEPS, 1) == 0) {
-        carry_sum(c->out, &c->carried, c->consumer, false);
     }
-    c->carried.steps++;
     c->out_started = !first;
     rapt_pin(c->out, OUTPUTS);
 }
@@ -364,33 +365,33 @@ RAPT_INLINE void consume(const forward_arguments *a, int consumer) {
     c.consumer = consumer;
     c.ring = rapt_ring{0, 0};
     c.tile.number = -1;
-    c.carried = carried_sum{0, {0.0f, 0.0f}};
+    c.carried = carried_sum{false, {0.0f, 0.0f}};
     c.out_started = false;
-    if (consumer == CONSUMERS - 1) rapt_pass_turn(consumer, CONSUMERS);
+    if (TURNS && consumer == CONSUMERS - 1) rapt_pass_turn(consumer, CONSUMERS);
 
     int unusual = STEP_FIRST | STEP_END | STEP_UNFOLDED | STEP_LAST | STEP_EDGE << consumer;
     c.flags = await_step(c.ring);
     while (!(c.flags & STEP_END)) {
         take_step(a, &c, false);
         /* These differ between warps, which must still meet at the same products. */
-        const int pending = STEP_RESCALES | PEEKS * STEP_LATE;
+        const int pending = STEP_RESCALES | STEP_LATE;
         for (;;) {
             while (!(c.flags & (unusual | pending))) take_step(a, &c, true);
             if (!(c.flags & pending)) break;
-            if (!PEEKS || c.flags & STEP_RESCALES) rescale(&c);
-            if (PEEKS) c.flags = await_step(c.ring);
+            if (c.flags & STEP_RESCALES) rescale(&c);
+            c.flags = await_step(c.ring);
         }
     }
 
     float gain[2];
     rapt_wait(AT.v_full + 8 * c.ring.slot, c.ring.parity);
-    if (consumer == 0) rapt_take_turn(consumer);
+    if (TURNS && consumer == 0) rapt_take_turn(consumer);
     if (c.tile.number < 0) return;
     rapt_products_begin();
     multiply_values(c.out, c.weights, c.ring.slot, c.out_started);
     finish_tile(a, &c.tile, c.tile.number, consumer, gain);
     await_values_product(&c);
-    if (CARRY_STEPS) carry_sum(c.out, &c.carried, consumer, true);
+    if (CARRY_STEPS) carry_sum(c.out, &c.carried, true);
     store_output(a, c.out, c.tile.number, consumer, gain);
     if (STAGED_OUT) reclaim_staging();
 }

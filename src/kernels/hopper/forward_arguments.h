@@ -39,8 +39,13 @@ typedef struct forward_record {
 typedef struct forward_shape {
     int element_bytes, dim_qk, dim_v;
     int consumers, tile_k, stages, q_buffers;
-    int staged_out, staged_bias;
+    int staged_out, staged_bias, turns;
 } forward_shape;
+
+/* What a consumer's output, scores and weights take. */
+#define FORWARD_TILE_REGISTERS(dim_v, tile_k, element_bytes)                                       \
+    ((dim_v) / 2 + (tile_k) / 2 + (tile_k) * (element_bytes) / 8)
+#define FORWARD_MOST_REGISTERS(consumers) ((consumers) == 4 ? 112 : (consumers) == 3 ? 160 : 240)
 
 /* Offsets in shared memory, and the sizes of one buffer of each kind. */
 typedef struct forward_layout {

@@ -20,8 +20,9 @@ enum {
     STEP_EDGE = 0x10,       /* some score is hidden */
     STEP_HIDDEN = 0x100,    /* all are */
     STEP_UNFOLDED = 0x1000, /* see unit_folds */
-    STEP_RESCALES = 0x2000, /* a consumer's warp adds this one, when its references have moved */
-    STEP_LATE = 0x4000,     /* and this stands for all the others until the step has come */
+    STEP_CARRIES = 0x2000,  /* see carried_sum */
+    STEP_RESCALES = 0x4000, /* a consumer's warp adds this one, when its references have moved */
+    STEP_LATE = 0x8000,     /* and this stands for all the others until the step has come */
 };
 
 typedef struct __attribute__((aligned(8))) forward_step {
