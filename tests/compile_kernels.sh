@@ -12,14 +12,15 @@ if [ "${RAPT_SLOW:-}" = 1 ]; then
     compile "$@" --arch "sm_90,$others"
 else
     compile "$@" --arch sm_90 --only 'bf16-*'
-    compile "$@" --arch sm_90 --match 'hopper*' bench/scorecard.tsv --only 'bias*,d512:fwd,dropout'
+    compile "$@" --arch sm_90 --match 'hopper*' bench/scorecard.tsv --only 'd512:fwd,dropout,fp8-d128'
+    compile "$@" --arch sm_90 --match 'hopper_[bd]*' bench/scorecard.tsv --only bias-grad
     compile "$@" --arch "$others" --len 4096 --dim 128 --causal
     compile "$@" --arch sm_86,sm_100,sm_120 --match 'portable*' --only 'bf16-d128-*'
 fi
-compile "$@" --arch sm_90 --match 'hopper*' --dtype e4m3 --len 4096 --dim 128
+compile "$@" --arch sm_90 --match 'hopper*' --len 1024 --dim 80
 
-# fp8's long and wide tiles spill a few words, so they are held only to unserialised products.
-report=$("$1" compile --jobs "$2" --dump build/fp8-kernels --arch sm_90 --match 'hopper_forward*' \
-    bench/scorecard.tsv --only fp8 2>&1)
+# These spill a few words outside their inner loops, so they are held only to unserialised products.
+report=$("$1" compile --jobs "$2" --dump build/full-kernels --arch sm_90 --match 'hopper_forward*' \
+    bench/scorecard.tsv --only fp8-d256,bias,dit-72 2>&1)
 echo "$report"
 case $report in *SLOWED*) exit 1 ;; esac

@@ -12,6 +12,10 @@ enum { PREPARE, BACKWARD, VALUES_ALONE, FINISH };
  * dQ can wait for the others' products instead, and need not count. */
 #define MOST_SUM_COLUMNS 320
 
+/* L1 has what shared memory leaves. Up to this size it has twice as much, which speeds the
+ * additions to dQ more than further buffers would. */
+#define MODEST_SHARED_BYTES (199 * 1024)
+
 typedef struct backward_config {
     int dim_qk, dim_v, tile_q, query_sum_dim;
     rapt_hopper_shares shares;
@@ -76,7 +80,13 @@ static backward_shape smallest_shape(const backward_config *c, wanted want) {
 /* Spends what shared memory is left, the most useful buffers first. */
 static backward_shape choose_shape(const rapt_choice *choice, rapt_settings *settings, wanted want,
                                    rapt_status *status) {
-    backward_shape shape = smallest_shape(config_of(choice), want);
+    const backward_config *c = config_of(choice);
+    backward_shape shape = smallest_shape(c, want);
+    shape.stages = 2;
+    /* Waiting for turns, short steps need all the stages that they can get. */
+    bool modest = want.d_q && !(c->ordered && c->tile_q == 64) &&
+                  backward_layout_of(shape).total <= MODEST_SHARED_BYTES;
+    shape.stages = 1;
     const struct {
         int *count, wanted;
     } growth[] = {{&shape.stages, 2},     {&shape.kv_pairs, shape.tile_q / 64},
@@ -85,7 +95,9 @@ static backward_shape choose_shape(const rapt_choice *choice, rapt_settings *set
     for (size_t i = 0; i < sizeof growth / sizeof *growth; i++) {
         int before = *growth[i].count;
         *growth[i].count = growth[i].wanted;
-        if (!fits(choice, shape)) *growth[i].count = before;
+        if (!fits(choice, shape) ||
+            (modest && backward_layout_of(shape).total > MODEST_SHARED_BYTES))
+            *growth[i].count = before;
     }
     shape.stages = rapt_hopper_setting(settings, "stages", shape.stages, 1, 5, status);
     shape.kv_pairs = rapt_hopper_setting(settings, "kv_pairs", shape.kv_pairs, 1, 2, status);
@@ -118,7 +130,8 @@ static rapt_status choose_launch(const rapt_problem *p, rapt_settings *settings,
     rapt_hopper_define(v, "DS_BUFFERS", "b", shape.ds_buffers);
     rapt_define(v, "DQ_WIDTH", dq_width(shape.dim_qk));
 
-    bool narrow = shape.dim_qk <= 64 && shape.dim_v <= 64 && shape.tile_q == 64;
+    bool narrow =
+        rapt_max(shape.dim_qk, shape.dim_v) <= (plain_scores(p) ? 80 : 64) && shape.tile_q == 64;
     bool crowded = want.d_v && sum_columns(config_of(choice), want) > MOST_SUM_COLUMNS;
     int dk_first = want.d_k && (shape.stages == 1 || shape.dim_qk > 160 || crowded);
     rapt_define(v, "CROWDED", crowded);

@@ -3,7 +3,7 @@
 #include "core/tensors.h"
 
 /* The fewest that a consumer needs besides its tile's. */
-#define WORKING_REGISTERS 24
+#define WORKING_REGISTERS 28
 
 /* Options that look at one head for a whole tile rule out packing. */
 int rapt_hopper_widest_pack_shift(const rapt_problem *p) {
@@ -16,6 +16,15 @@ int rapt_hopper_widest_pack_shift(const rapt_problem *p) {
 
 static bool fits(const rapt_choice *choice, forward_shape shape) {
     return forward_layout_of(shape).total <= choice->target.shared_bytes;
+}
+
+/* With too few registers ptxas serialises the products, or gives up: one product's sum must also
+ * fit the share that every thread starts with. */
+static bool registers_hold(forward_shape s, int consumers, int tile_k) {
+    int held = FORWARD_TILE_REGISTERS(s.dim_v, tile_k, s.element_bytes);
+    int starting = 512 / (consumers + 1) / 8 * 8;
+    return held + WORKING_REGISTERS <= FORWARD_MOST_REGISTERS(consumers) &&
+           rapt_max(s.dim_v, tile_k) / 2 + WORKING_REGISTERS <= starting;
 }
 
 /* What takes a consumer's time and registers. Only the first four have been timed. */
@@ -33,19 +42,19 @@ typedef struct tiling {
 /* Narrow heads and fp8 are limited by the softmax, which more consumers keep busier. At head dim
  * 128 the tensor cores set the consumers apart without turns. Shorter steps pad short rows less. */
 static const tiling tilings[] = {
-    {PLAIN, 0, 64, 3, 128, 1, 650, 230},    {PLAIN, 0, 80, 4, 64, 1, 600, 135},
-    {PLAIN, 0, 80, 4, 48, 1, 560, 120},     {PLAIN, 160, 96, 3, 96, 1, 590, 230},
-    {PLAIN, 0, 96, 2, 128, 1, 490, 180},    {PLAIN, 208, 128, 2, 128, 0, 817, 170},
-    {PLAIN, 208, 128, 2, 96, 0, 798, 185},  {PLAIN, 400, 256, 2, 80, 1, 850, 200},
-    {PLAIN, 400, 256, 2, 64, 1, 835, 200},  {FP8, 0, 64, 3, 128, 1, 1140, 300},
-    {FP8, 0, 128, 3, 96, 1, 1060, 300},     {FP8, 0, 128, 2, 128, 1, 1000, 330},
-    {BIASED, 0, 64, 4, 64, 1, 480, 200},    {BIASED, 0, 64, 2, 128, 1, 410, 180},
-    {DROPPED, 0, 64, 3, 96, 1, 310, 150},   {DROPPED, 0, 64, 2, 128, 1, 270, 120},
+    {PLAIN, 0, 64, 3, 128, 1, 650, 230},   {PLAIN, 0, 80, 4, 64, 1, 600, 135},
+    {PLAIN, 0, 80, 4, 48, 1, 560, 120},    {PLAIN, 160, 96, 3, 96, 1, 590, 230},
+    {PLAIN, 0, 96, 2, 128, 1, 490, 180},   {PLAIN, 208, 128, 2, 128, 0, 817, 170},
+    {PLAIN, 208, 128, 2, 96, 0, 798, 185}, {PLAIN, 400, 256, 2, 80, 1, 850, 200},
+    {PLAIN, 400, 256, 2, 64, 1, 835, 200}, {FP8, 0, 64, 3, 128, 1, 1140, 300},
+    {FP8, 0, 128, 3, 96, 1, 1060, 300},    {FP8, 0, 128, 2, 128, 1, 1000, 330},
+    {BIASED, 0, 64, 4, 64, 1, 480, 200},   {BIASED, 0, 64, 2, 128, 1, 410, 180},
+    {DROPPED, 0, 64, 3, 96, 1, 310, 150},  {DROPPED, 0, 64, 2, 128, 1, 270, 120},
 };
 
 static score_kind kind_of(const rapt_problem *p) {
     bool fp8 = p->q.type == RAPT_E4M3;
-    if (p->mask.type || p->block_mask.type) return OTHER;
+    if (p->mask.type || p->block_mask.type || (fp8 && p->max_logit.type)) return OTHER;
     if (p->dropout != 0.0f) return p->bias.type ? OTHER : DROPPED;
     if (!p->bias.type) return fp8 ? FP8 : PLAIN;
     /* Invariant bits must not depend on the bias's layout. */
@@ -71,7 +80,8 @@ static double tiling_time(const rapt_choice *choice, const rapt_problem *p, cons
     int64_t whole_waves = (tiles + processors - 1) / processors;
     double waves = rapt_hopper_uneven(p) && whole_waves > 1 ? (double)tiles / processors + 0.5
                                                             : (double)whole_waves;
-    return waves * t->consumers * ((double)stepped_keys(p, tokens, t->tile_k) + t->overhead) / t->rate;
+    return waves * t->consumers * ((double)stepped_keys(p, tokens, t->tile_k) + t->overhead) /
+           t->rate;
 }
 
 static const tiling *fastest_tiling(const rapt_choice *choice, const rapt_problem *p,
@@ -79,7 +89,8 @@ static const tiling *fastest_tiling(const rapt_choice *choice, const rapt_proble
     const tiling *best = NULL;
     for (const tiling *t = tilings; t < tilings + sizeof tilings / sizeof *tilings; t++) {
         if (t->kind != kind_of(p) || shape.dim_qk + shape.dim_v < t->least_dims ||
-            rapt_max(shape.dim_qk, shape.dim_v) > t->widest)
+            rapt_max(shape.dim_qk, shape.dim_v) > t->widest ||
+            !registers_hold(shape, t->consumers, t->tile_k))
             continue;
         /* Invariant bits depend on the tile of keys, so it must not depend on the lengths. */
         if (p->flags & RAPT_INVARIANT) return t;
@@ -102,8 +113,6 @@ static int longest_step(const rapt_choice *choice, const rapt_problem *p, forwar
     return shape.tile_k;
 }
 
-/* With too few registers ptxas serialises the products, or gives up: one product's sum must also
- * fit the share that every thread starts with. */
 static rapt_status check_tile(forward_shape s) {
     int key_step = 32 / s.element_bytes;
     if (s.tile_k % key_step) {
@@ -111,10 +120,7 @@ static rapt_status check_tile(forward_shape s) {
                          "kernels sets tile_k=%d, but here it must be a multiple of %d", s.tile_k,
                          key_step);
     }
-    int held = FORWARD_TILE_REGISTERS(s.dim_v, s.tile_k, s.element_bytes);
-    if (held + WORKING_REGISTERS <= FORWARD_MOST_REGISTERS(s.consumers) &&
-        rapt_max(s.dim_v, s.tile_k) / 2 + WORKING_REGISTERS < 512 / (s.consumers + 1) / 8 * 8)
-        return RAPT_OK;
+    if (registers_hold(s, s.consumers, s.tile_k)) return RAPT_OK;
     return rapt_fail(RAPT_UNSUPPORTED,
                      "kernels sets consumers=%d and tile_k=%d, which need too many registers here",
                      s.consumers, s.tile_k);
