@@ -7,8 +7,8 @@
  *
  * Barriers. K, V and each consumer's Q have a "full" barrier that TMA completes, and an "empty" one
  * that counts consumer warps. A slot's step word arrives with its keys, and a tile's record with
- * its Q. Consumers take turns at the tensor cores through named barriers, so that one's softmax
- * runs under another's products.
+ * its Q. With TURNS, consumers take turns at the tensor cores through named barriers, so that
+ * one's softmax runs under another's products.
  *
  * A consumer runs one flat loop over the steps of all its tiles. Each pass starts the new step's
  * scores and the previous step's weighted values, so a tile's end overlaps the next one's start. */
