@@ -186,7 +186,7 @@ static void reserve_workspace(const rapt_problem *p, backward_config *c, size_t 
     size_t parts = blocks * s->splits * BACKWARD_TILE_K * sizeof(float);
     c->counter = rapt_reserve(total, 2 * sizeof(uint64_t));
     c->rows = rapt_reserve(total, entries * 2 * c->tile_q * sizeof(float));
-    c->turns = rapt_reserve(total, entries * 2 * sizeof(int));
+    c->turns = rapt_reserve(total, (c->ordered ? 2 * entries : units) * sizeof(int));
     c->query_sums =
         rapt_reserve(total, sums * c->tile_q * (size_t)c->query_sum_dim * sizeof(float));
     c->key_sums = rapt_reserve(total, p->d_k.type ? parts * (size_t)c->dim_qk : 0);

@@ -27,7 +27,7 @@ RAPT_INLINE int backward_row_index(int row) {
 typedef struct backward_workspace {
     float *rows;
     float *query_sums; /* null if d_q is not wanted */
-    int *turns;        /* two to an entry: how many tiles of keys have added to each half */
+    int *turns; /* in order, two to an entry: how many tiles of keys have added to each half */
     int query_blocks, head_blocks, query_sum_dim; /* blocks of all sequences, and of a dense one */
     int lag; /* if not 0, tiles convert the sums of the unit this far behind, and clear them for the
                 one this far ahead; `prepare` and `finish` take only the first and last few */

@@ -114,8 +114,9 @@ RAPT_INLINE void tidy_pieces(const backward_arguments *a, const backward_record 
 RAPT_INLINE void watch_tiles(const backward_arguments *a, bool counts) {
     for (int tile = 0; const backward_record *record = await_record(tile); tile++) {
         rapt_ring ring = rapt_ring_at(tile, BACKWARD_RECORDS);
-        if (a->w.lag && counts) {
-            rapt_wait(AT.tile_done + 8 * ring.slot, ring.parity);
+        /* Even with no lag: a barrier must be waited on before its next phase. */
+        if (counts) rapt_wait(AT.tile_done + 8 * ring.slot, ring.parity);
+        if (counts && a->w.lag) {
             int unit = backward_unit(&a->p, record->batch, record->kv_head);
             if (rapt_elect()) rapt_increment_release(a->w.turns + unit);
         }

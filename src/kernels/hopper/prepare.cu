@@ -52,7 +52,9 @@ RAPT_INLINE void prepare(const prepare_arguments *a) {
     int block = index / (uint32_t)p->heads_q;
     int64_t entry = backward_entry(&a->w, head, block);
     /* Even in an entry that looks unused: with faulty offsets, backward may still wait on it. */
-    if (rapt_thread() < 2) a->w.turns[2 * entry + rapt_thread()] = 0;
+    if (a->w.ordered && rapt_thread() < 2) a->w.turns[2 * entry + rapt_thread()] = 0;
+    if (a->w.lag && entry < backward_unit(p, (int)p->batch, 0) && rapt_thread() == 0)
+        a->w.turns[entry] = 0;
     int batch = hopper_block_owner(p, &p->queries, (int)p->len_q, block, TILE_Q);
     rapt_span queries = rapt_query_span(p, batch);
     int first_row = TILE_Q * (block - (int)hopper_first_block(&p->queries, (int)p->len_q, batch,
