@@ -197,7 +197,7 @@ RAPT_INLINE int step_before(const forward_arguments *a, const forward_record *re
 /* Carries fall at fixed keys, wherever a tile starts, so that a row's bits are its own. */
 RAPT_INLINE bool carry_between(int column, int other) {
     const uint32_t keys = rapt_max(CARRY_STEPS, 1) * TILE_K;
-    return CARRY_STEPS && column / keys != other / keys;
+    return column / keys != other / keys;
 }
 
 /* A slot of the ring holds one step's keys and the previous step's values. Keys run from last to
@@ -216,7 +216,8 @@ RAPT_INLINE void load_keys(const forward_arguments *a) {
         int first = rapt_max(step_before(a, record, steps), 0);
         float scale = FP8 ? rapt_score_scale(&a->p, record->batch, kv_head) : a->p.scale;
         int unfolded = unit_folds(score_unit(&a->p, scale)) ? 0 : STEP_UNFOLDED;
-        bool wanted = false, carries = false;
+        bool wanted = false;
+        int carry_flag = 0;
         RAPT_NO_UNROLL
         for (int n = first, next; n >= 0; n = next) {
             next = step_before(a, record, n);
@@ -224,9 +225,11 @@ RAPT_INLINE void load_keys(const forward_arguments *a) {
             wanted = next < CLAIM_AHEAD;
             forward_step step = {0, record->first_column + n * TILE_K};
             step.flags = (n == first ? STEP_FIRST : 0) | (next < 0 ? STEP_LAST : 0) | unfolded |
-                         consumer_flags(step.column) | carries * STEP_CARRIES;
+                         consumer_flags(step.column) | carry_flag;
             /* A step's values are added during the next one. */
-            carries = n != first && carry_between(values.column, step.column);
+            carry_flag = CARRY_STEPS && n != first && carry_between(values.column, step.column)
+                             ? STEP_CARRIES
+                             : 0;
             if (MASKS && mask_kind(a, record, n) != RAPT_TILE_KEEPS) {
                 step.flags |= STEP_MASKED | ((1 << CONSUMERS) - 1) * STEP_EDGE;
             }
