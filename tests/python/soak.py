@@ -14,7 +14,7 @@ import re
 import sys
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 
 import torch
 
@@ -106,6 +106,19 @@ def tasks(arguments):
             yield from ((name, seeds[start::step]) for start in range(min(step, len(seeds))))
 
 
+def add_up(results, targets):
+    """Reports its progress, so that a run that is cut short still tells how far it came."""
+    totals = {name: (collections.Counter(), set()) for name in targets}
+    for name, counts, ran in results:
+        total, kernels = totals[name]
+        rounds = total["right"] // ROUND
+        total.update(counts)
+        kernels.update(ran)
+        if total["right"] // ROUND > rounds:
+            print(f"{name}: {total['right']} right so far", file=sys.stderr, flush=True)
+    return totals
+
+
 def show(target, arguments):
     mix = make(target, arguments.suite, arguments.seed, arguments.longest)
     print(mix, mix.call.layouts, list(mix.call.gradients), sep="\n")
@@ -141,14 +154,11 @@ def main(argv=None):
     deadline = time.time() + arguments.seconds
     jobs = [(*task, arguments, deadline) for task in tasks(arguments)]
     if arguments.jobs == 1:
-        results = [work(*job) for job in jobs]
+        totals = add_up((work(*job) for job in jobs), arguments.targets)
     else:
         with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("fork")) as pool:
-            results = list(pool.map(work, *zip(*jobs, strict=True)))
-    totals = {name: (collections.Counter(), set()) for name in arguments.targets}
-    for name, counts, ran in results:
-        totals[name][0].update(counts)
-        totals[name][1].update(ran)
+            ended = as_completed([pool.submit(work, *job) for job in jobs])
+            totals = add_up((task.result() for task in ended), arguments.targets)
     for name, (counts, ran) in totals.items():
         print(f"{name}: {len(ran)} kernels;", "; ".join(f"{n} {x}" for x, n in counts.items() if n))
     return int(any(counts["right"] < arguments.count for counts, _ in totals.values()))
