@@ -240,6 +240,7 @@ static const char *refusal(const rapt_target *target, const rapt_problem *p, rap
     if (p->qv.type) return "it does not take qv";
     if (p->splits > 1) return "it does not split the keys";
     if (fp8 && p->dropout != 0.0f) return "it has no dropout in fp8";
+    /* A carry after the last key that a row sees, which its tile decides, would round its sum. */
     bool hides_first_keys =
         p->window_left < RAPT_UNBOUNDED || p->chunk || p->mask.type || p->block_mask.type;
     if (fp8 && p->flags & RAPT_INVARIANT && hides_first_keys) {

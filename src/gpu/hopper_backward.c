@@ -77,16 +77,21 @@ static backward_shape smallest_shape(const backward_config *c, wanted want) {
                             .needs_v = want.d_q || want.d_k};
 }
 
+static int shared_budget(const rapt_choice *choice, wanted want) {
+    const backward_config *c = config_of(choice);
+    backward_shape two_stages = smallest_shape(c, want);
+    two_stages.stages = 2;
+    /* Waiting for turns, short steps need all the stages that they can get. */
+    bool modest = want.d_q && !(c->ordered && c->tile_q == 64) &&
+                  backward_layout_of(two_stages).total <= MODEST_SHARED_BYTES;
+    return rapt_min(choice->target.shared_bytes, modest ? MODEST_SHARED_BYTES : INT32_MAX);
+}
+
 /* Spends what shared memory is left, the most useful buffers first. */
 static backward_shape choose_shape(const rapt_choice *choice, rapt_settings *settings, wanted want,
                                    rapt_status *status) {
-    const backward_config *c = config_of(choice);
-    backward_shape shape = smallest_shape(c, want);
-    shape.stages = 2;
-    /* Waiting for turns, short steps need all the stages that they can get. */
-    bool modest = want.d_q && !(c->ordered && c->tile_q == 64) &&
-                  backward_layout_of(shape).total <= MODEST_SHARED_BYTES;
-    shape.stages = 1;
+    backward_shape shape = smallest_shape(config_of(choice), want);
+    int budget = shared_budget(choice, want);
     const struct {
         int *count, wanted;
     } growth[] = {{&shape.stages, 2},     {&shape.kv_pairs, shape.tile_q / 64},
@@ -95,9 +100,7 @@ static backward_shape choose_shape(const rapt_choice *choice, rapt_settings *set
     for (size_t i = 0; i < sizeof growth / sizeof *growth; i++) {
         int before = *growth[i].count;
         *growth[i].count = growth[i].wanted;
-        if (!fits(choice, shape) ||
-            (modest && backward_layout_of(shape).total > MODEST_SHARED_BYTES))
-            *growth[i].count = before;
+        if (backward_layout_of(shape).total > budget) *growth[i].count = before;
     }
     shape.stages = rapt_hopper_setting(settings, "stages", shape.stages, 1, 5, status);
     shape.kv_pairs = rapt_hopper_setting(settings, "kv_pairs", shape.kv_pairs, 1, 2, status);

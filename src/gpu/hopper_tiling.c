@@ -31,8 +31,8 @@ static bool registers_hold(forward_shape s, int consumers, int tile_k) {
 typedef enum score_kind { PLAIN, FP8, BIASED, DROPPED, OTHER } score_kind;
 
 /* A way to tile heads whose two dims add up to `least_dims` or more, with neither over `widest`.
- * `rate` is its TFLOP/s over long rows on an H100, and a tile costs as much again as `overhead`
- * more keys. */
+ * `rate` is its speed over long rows, and a tile costs as much again as `overhead` more keys. Both
+ * are fitted to timings on an H100, and only rank tilings of one kind. */
 typedef struct tiling {
     score_kind kind;
     int least_dims, widest, consumers, tile_k, turns;
@@ -86,15 +86,20 @@ static double tiling_time(const rapt_choice *choice, const rapt_problem *p, cons
 
 static const tiling *fastest_tiling(const rapt_choice *choice, const rapt_problem *p,
                                     forward_shape shape) {
+    score_kind kind = kind_of(p);
     const tiling *best = NULL;
+    double least = 0.0;
     for (const tiling *t = tilings; t < tilings + sizeof tilings / sizeof *tilings; t++) {
-        if (t->kind != kind_of(p) || shape.dim_qk + shape.dim_v < t->least_dims ||
+        if (t->kind != kind || shape.dim_qk + shape.dim_v < t->least_dims ||
             rapt_max(shape.dim_qk, shape.dim_v) > t->widest ||
             !registers_hold(shape, t->consumers, t->tile_k))
             continue;
         /* Invariant bits depend on the tile of keys, so it must not depend on the lengths. */
         if (p->flags & RAPT_INVARIANT) return t;
-        if (!best || tiling_time(choice, p, t) < tiling_time(choice, p, best)) best = t;
+        double time = tiling_time(choice, p, t);
+        if (best && time >= least) continue;
+        best = t;
+        least = time;
     }
     return best;
 }
