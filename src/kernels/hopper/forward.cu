@@ -52,8 +52,8 @@ RAPT_INLINE int peek_step(rapt_ring ring) {
     return rapt_uniform(full ? flags : STEP_LATE);
 }
 
-RAPT_INLINE int staging_of(int consumer) {
-    return AT.out + (4 * consumer + (rapt_uniform(rapt_warp()) & 3)) * AT.out_bytes;
+RAPT_INLINE int staging_of(int warp) {
+    return AT.out + warp * AT.out_bytes;
 }
 
 RAPT_INLINE score_place place_of(const forward_arguments *a, int tile, int consumer, int column) {
@@ -130,8 +130,7 @@ RAPT_INLINE void carry_sum(float (&out)[OUTPUTS], carried_sum *carried, bool las
     bool exists = carried->exists;
     if (!exists && last) return;
     int thread = rapt_thread_anew();
-    rapt_bytes16 *units =
-        (rapt_bytes16 *)rapt_shared(AT.out + (thread >> 5) * AT.out_bytes) + (thread & 31);
+    rapt_bytes16 *units = (rapt_bytes16 *)rapt_shared(staging_of(thread >> 5)) + (thread & 31);
     if (!exists) reclaim_staging();
     RAPT_UNROLL
     for (int unit = 0; unit < OUTPUTS / 8; unit++) {
@@ -160,7 +159,7 @@ RAPT_INLINE void store_output(const forward_arguments *a, float (&out)[OUTPUTS],
     scale_rows(out, OUTPUTS, gain);
     if (STAGED_OUT) {
         const forward_record *record = record_of(tile);
-        int staging = staging_of(consumer);
+        int staging = staging_of(4 * consumer + (rapt_uniform(rapt_warp()) & 3));
         int row = record->first_row +
                   ((staging - AT.out) / AT.out_bytes * HOPPER_WARP_ROWS >> a->pack_shift);
         reclaim_staging();
