@@ -187,7 +187,7 @@ static void reserve_workspace(const rapt_problem *p, backward_config *c, size_t 
     size_t blocks = (size_t)(rapt_hopper_blocks(p, true, BACKWARD_TILE_K) * p->heads_kv);
     if ((size_t)s->split_units < units) blocks = blocks / units * s->split_units;
     size_t parts = blocks * s->splits * BACKWARD_TILE_K * sizeof(float);
-    c->counter = rapt_reserve(total, 2 * sizeof(uint64_t));
+    c->counter = rapt_reserve(total, BACKWARD_COUNTERS * sizeof(uint32_t));
     c->rows = rapt_reserve(total, entries * 2 * c->tile_q * sizeof(float));
     c->turns = rapt_reserve(total, (c->ordered ? 2 * entries : units) * sizeof(int));
     c->query_sums =
@@ -320,7 +320,7 @@ static rapt_status launch_main(const rapt_choice *choice, backward_arguments *a,
     rapt_launch launch = {rapt_min(share, a->schedule.tickets), 0, true, a, sizeof *a};
     RAPT_TRY(rapt_gpu_launch(choice->kernels[BACKWARD], &launch, stream));
     if (!c->main_share) return RAPT_OK;
-    a->schedule.counter = (uint64_t *)(workspace + c->counter) + 1;
+    a->schedule.counter = (uint32_t *)(workspace + c->counter) + 1;
     launch.blocks = rapt_min(processors, a->schedule.tickets);
     return rapt_gpu_launch(choice->kernels[VALUES_ALONE], &launch, stream);
 }
@@ -329,8 +329,9 @@ rapt_status rapt_hopper_run_backward(const rapt_choice *choice, const rapt_probl
                                      void *workspace, void *stream) {
     const backward_config *c = config_of(choice);
     char *base = workspace;
+    uint32_t *counters = (uint32_t *)(base + c->counter);
     backward_arguments a = {
-        .schedule = rapt_hopper_backward_schedule(&c->shares, p, (uint64_t *)(base + c->counter)),
+        .schedule = rapt_hopper_backward_schedule(&c->shares, p, counters),
         .w = {.rows = (float *)(base + c->rows),
               .query_sums = p->d_q.type ? (float *)(base + c->query_sums) : NULL,
               .turns = (int *)(base + c->turns),
@@ -347,7 +348,7 @@ rapt_status rapt_hopper_run_backward(const rapt_choice *choice, const rapt_probl
     RAPT_TRY(encode_maps(c, p, &a));
     RAPT_TRY(rapt_tile_map_run(choice, c->tile_map, p, workspace, stream, &a.tile_map));
 
-    prepare_arguments prepare = {a.w, *p};
+    prepare_arguments prepare = {counters, a.w, *p};
     rapt_launch launch = {a.w.query_blocks * p->heads_q, 0, true, &prepare, sizeof prepare};
     RAPT_TRY(rapt_gpu_launch(choice->kernels[PREPARE], &launch, stream));
     RAPT_TRY(launch_main(choice, &a, base, stream));

@@ -2,7 +2,7 @@
 #include "core/tensors.h"
 #include "gpu/hopper_tiling.h"
 
-enum { FORWARD, TRANSPOSE };
+enum { FORWARD, TRANSPOSE, ZERO_COUNTER };
 
 typedef struct forward_config {
     forward_shape shape;
@@ -53,6 +53,12 @@ static void choose_transpose(const rapt_problem *p, rapt_choice *choice, forward
         rapt_reserve(&choice->workspace, (size_t)blocks * c->shape.tile_k * (size_t)c->shape.dim_v);
 }
 
+static void choose_counter(rapt_choice *choice, forward_config *c) {
+    choice->variants[ZERO_COUNTER] = (rapt_variant){
+        .source = "kernels/hopper/zero_counter.cu", .name = "hopper_zero_counter", .threads = 32};
+    c->counter = rapt_reserve(&choice->workspace, sizeof(uint32_t));
+}
+
 rapt_status rapt_hopper_choose_forward(const rapt_problem *p, rapt_settings *settings,
                                        rapt_choice *choice) {
     forward_config *c = (forward_config *)choice->config;
@@ -64,7 +70,7 @@ rapt_status rapt_hopper_choose_forward(const rapt_problem *p, rapt_settings *set
     c->pack_shift = rapt_hopper_setting(settings, "pack_shift", most_shift, 0, most_shift, &status);
     c->section_bytes = rapt_hopper_setting(settings, "section_mb", 24, 0, 1024, &status) << 20;
     c->counted = rapt_hopper_setting(settings, "counted", rapt_hopper_uneven(p), 0, 1, &status);
-    if (c->counted) c->counter = rapt_reserve(&choice->workspace, sizeof(uint64_t));
+    if (c->counted) choose_counter(choice, c);
     c->tile_map = rapt_tile_map_choose(p, choice);
 
     rapt_variant *v = &choice->variants[FORWARD];
@@ -112,10 +118,8 @@ static void place_keys(const forward_config *c, const rapt_problem *p, forward_a
     if (p->flags & RAPT_INVARIANT || p->mask.type || p->block_mask.type) a->key_alignment = tile_k;
 }
 
-static hopper_schedule schedule_of(const forward_config *c, const rapt_problem *p, int pack_shift,
-                                   void *workspace) {
+static hopper_schedule schedule_of(const forward_config *c, const rapt_problem *p, int pack_shift) {
     hopper_schedule s = {
-        .counter = c->counted ? (uint64_t *)((char *)workspace + c->counter) : NULL,
         .units = (int)p->heads_q >> pack_shift,
         .block_tokens = c->shape.consumers * HOPPER_GROUP_ROWS >> pack_shift,
         .last_block_first = p->window_right < p->window_left,
@@ -131,12 +135,20 @@ static hopper_schedule schedule_of(const forward_config *c, const rapt_problem *
     return s;
 }
 
+static rapt_status start_counter(const rapt_choice *choice, hopper_schedule *schedule,
+                                 void *workspace, void *stream) {
+    schedule->counter = (uint32_t *)((char *)workspace + config_of(choice)->counter);
+    zero_counter_arguments a = {schedule->counter};
+    rapt_launch launch = {1, 0, true, &a, sizeof a};
+    return rapt_gpu_launch(choice->kernels[ZERO_COUNTER], &launch, stream);
+}
+
 static rapt_status run_columns(const rapt_choice *choice, const rapt_problem *p, void *workspace,
                                void *stream) {
     const forward_config *c = config_of(choice);
     forward_arguments a = {.p = *p};
     a.pack_shift = p->q.stride[RAPT_HEAD_AXIS] ? c->pack_shift : 0;
-    a.schedule = schedule_of(c, p, a.pack_shift, workspace);
+    a.schedule = schedule_of(c, p, a.pack_shift);
     place_keys(c, p, &a);
 
     int heads = 1 << a.pack_shift;
@@ -162,6 +174,9 @@ static rapt_status run_columns(const rapt_choice *choice, const rapt_problem *p,
 
     rapt_launch launch = {rapt_min(rapt_hopper_processors(choice, p), a.schedule.tickets), 0, true,
                           &a, sizeof a};
+    if (c->counted && a.schedule.tickets > launch.blocks) {
+        RAPT_TRY(start_counter(choice, &a.schedule, workspace, stream));
+    }
     return rapt_gpu_launch(choice->kernels[FORWARD], &launch, stream);
 }
 

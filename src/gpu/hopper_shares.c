@@ -146,7 +146,7 @@ rapt_hopper_shares rapt_hopper_choose_shares(const rapt_choice *choice, const ra
 
 /* Tiles take their first keys first: those see the most queries, and in order they must lead. */
 hopper_schedule rapt_hopper_backward_schedule(const rapt_hopper_shares *shares,
-                                              const rapt_problem *p, uint64_t *counter) {
+                                              const rapt_problem *p, uint32_t *counter) {
     int units = unit_count(p);
     hopper_schedule s = {
         .units = (int)p->heads_kv,

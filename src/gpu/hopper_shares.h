@@ -27,6 +27,6 @@ rapt_hopper_shares rapt_hopper_choose_shares(const rapt_choice *choice, const ra
 int rapt_hopper_summed_units(int lag, int units);
 
 hopper_schedule rapt_hopper_backward_schedule(const rapt_hopper_shares *shares,
-                                              const rapt_problem *p, uint64_t *counter);
+                                              const rapt_problem *p, uint32_t *counter);
 
 #endif

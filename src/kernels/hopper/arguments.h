@@ -30,7 +30,7 @@ typedef struct hopper_axes {
  * unit (a head, or a few) of one sequence. Units are taken in sections whose data fits L2, and
  * within a section the longest blocks go first. */
 typedef struct hopper_schedule {
-    uint64_t *counter; /* hands out tickets; null strides through them */
+    uint32_t *counter; /* of the tickets drawn, which an earlier kernel zeroes; null strides */
     int tickets;       /* exact for dense problems, and otherwise an upper bound */
     int units;         /* in a sequence */
     int splits;        /* over keys: each unit is this many, which share its queries out, */
@@ -44,9 +44,6 @@ typedef struct hopper_schedule {
 RAPT_INLINE int hopper_section_units(const hopper_schedule *s, int units, int other_tokens) {
     return rapt_clamp(s->section_tokens / rapt_max(other_tokens, 1), 1, units);
 }
-
-/* A counter reads this plus the tickets that it has given. Any other value is dirt. */
-#define HOPPER_COUNTER_BASE 0xFFF7FFD3A5C39E61ULL
 
 /* Where a sequence's first block lies in a workspace that pads each one to whole blocks. */
 RAPT_INLINE int64_t hopper_first_block(const rapt_sequences *s, int tokens, int batch, int start,

@@ -75,7 +75,11 @@ typedef struct backward_arguments {
     rapt_problem p;
 } backward_arguments;
 
+/* One counter of tickets for the main launch, and one for the launch that makes dV alone. */
+#define BACKWARD_COUNTERS 2
+
 typedef struct prepare_arguments {
+    uint32_t *counters;
     backward_workspace w;
     rapt_problem p;
 } prepare_arguments;

@@ -21,6 +21,10 @@ typedef struct forward_arguments {
     rapt_problem p;
 } forward_arguments;
 
+typedef struct zero_counter_arguments {
+    uint32_t *counter;
+} zero_counter_arguments;
+
 /* fp8 products cannot transpose, so V is first copied into blocks of one step's keys. */
 typedef struct transpose_arguments {
     rapt_problem p;

@@ -1,5 +1,6 @@
 /* Runs before backward, on one block of queries of one head: finds each row's delta and exponent
- * offset, and readies the block's dQ. Four threads share a row. */
+ * offset, and readies the block's dQ. Four threads share a row. It also zeroes every counter that
+ * backward reads, since the workspace may hold anything. */
 #include "kernels/hopper/backward_arguments.h"
 #include "kernels/prim/hopper.h"
 #include "rules/softmax.h"
@@ -46,6 +47,7 @@ RAPT_INLINE void prepare(const prepare_arguments *a) {
     const rapt_problem *p = &a->p;
     rapt_await_previous();
     rapt_release_next();
+    if (rapt_block() == 0 && rapt_thread() < BACKWARD_COUNTERS) a->counters[rapt_thread()] = 0;
     /* Backwards, so that what backward reads first is what L2 saw last. */
     uint32_t index = rapt_block_count() - 1 - rapt_block();
     int head = index % (uint32_t)p->heads_q;

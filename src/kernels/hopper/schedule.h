@@ -16,22 +16,8 @@ typedef struct schedule_cursor {
     int end; /* lane l: the ticket after the last one of sequence next_batch - 32 + l */
 } schedule_cursor;
 
-/* The workspace may hold anything, so the first block to find dirt starts the counter. */
-RAPT_INLINE int count_ticket(const hopper_schedule *s) {
-    uint64_t limit = (uint64_t)s->tickets + rapt_block_count();
-    for (;;) {
-        uint64_t seen = rapt_atomic_count_wide(s->counter);
-        if (seen - HOPPER_COUNTER_BASE < limit) return (int)(seen - HOPPER_COUNTER_BASE);
-        for (seen++; seen - HOPPER_COUNTER_BASE > limit;) {
-            uint64_t found = rapt_atomic_replace(s->counter, seen, HOPPER_COUNTER_BASE + 1);
-            if (found == seen) return 0;
-            seen = found;
-        }
-    }
-}
-
 RAPT_INLINE int draw_ticket(const hopper_schedule *s) {
-    return rapt_uniform(rapt_lane() == 0 ? count_ticket(s) : 0);
+    return rapt_uniform(rapt_lane() == 0 ? (int)rapt_atomic_count(s->counter, 1) : 0);
 }
 
 /* For a block whose first ticket was its own number. */
@@ -90,8 +76,6 @@ RAPT_INLINE int seek_sequence(const hopper_schedule *s, const rapt_problem *p, b
     }
 }
 
-/* Each block stops at its first ticket past the end. The last of those is the last
- * one drawn, and its holder leaves the counter ready for the next launch. */
 RAPT_INLINE scheduled_work find_work(const hopper_schedule *s, const rapt_problem *p,
                                      bool over_keys, schedule_cursor *cursor, int ticket) {
     scheduled_work work = {-1, 0, 0, 0};
@@ -120,9 +104,6 @@ RAPT_INLINE scheduled_work find_work(const hopper_schedule *s, const rapt_proble
         int remainder = work.unit % inner;
         work.batch = s->batch_innermost ? remainder : quotient;
         work.unit = s->batch_innermost ? quotient : remainder;
-    }
-    if (work.batch < 0 && s->counter && ticket == end + rapt_block_count() - 1) {
-        *s->counter = HOPPER_COUNTER_BASE;
     }
     return work;
 }

@@ -129,15 +129,6 @@ RAPT_INLINE void rapt_ring_advance(rapt_ring *ring, int slots) {
     ring->parity ^= 1;
 }
 
-RAPT_INLINE uint64_t rapt_atomic_count_wide(uint64_t *at) {
-    return atomicAdd((unsigned long long *)at, 1);
-}
-
-/* Returns what was there. */
-RAPT_INLINE uint64_t rapt_atomic_replace(uint64_t *at, uint64_t expected, uint64_t next) {
-    return atomicCAS((unsigned long long *)at, expected, next);
-}
-
 RAPT_INLINE int rapt_load_acquire(const int *at) {
     int value;
     asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
