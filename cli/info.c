@@ -1,9 +1,9 @@
 /* `rapt info`: what Rapt finds on this machine. */
+#include "cases/device.h"
 #include "commands.h"
-#include "device.h"
-#include "gpu/cache.h"
-#include "gpu/packs.h"
-#include "gpu/tuning.h"
+#include "gpu/jit/cache.h"
+#include "gpu/jit/packs.h"
+#include "gpu/tuning/tuning.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

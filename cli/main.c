@@ -1,5 +1,5 @@
+#include "cases/support.h"
 #include "commands.h"
-#include "support.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 # Builds the kernel sources, the tuning tables and an optional pack into the library, as the tables
-# that src/gpu/embedded.h declares. The assembler reads the files, which takes no time at any size.
+# that src/gpu/base/embedded.h declares. The assembler reads the files, which takes no time at any size.
 set(generated ${PROJECT_BINARY_DIR}/generated)
-set(embedded_code "#include \"gpu/embedded.h\"\n")
+set(embedded_code "#include \"gpu/base/embedded.h\"\n")
 set(embedded_files "")
 
 # Appends a table. The arguments after its name are pairs of an entry's name and its file.
@@ -23,18 +23,19 @@ endfunction()
 
 set(sources rapt.h ${PROJECT_SOURCE_DIR}/include/rapt.h)
 file(GLOB_RECURSE names CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src
-     src/rules/*.h src/kernels/*.h src/kernels/*.cu)
+     src/rules/*.h src/gpu/*.h src/gpu/*.cu)
+list(FILTER names INCLUDE REGEX "^rules/|^gpu/prim/|/device/")
 foreach(name ${names})
-  string(REPLACE kernels/freestanding/ "" included_as ${name})
+  string(REPLACE gpu/prim/freestanding/ "" included_as ${name})
   list(APPEND sources ${included_as} ${PROJECT_SOURCE_DIR}/src/${name})
 endforeach()
 
 set(wgmma_script ${PROJECT_SOURCE_DIR}/cmake/wgmma.cmake)
-set(wgmma_header ${generated}/kernels/prim/wgmma_generated.h)
-file(MAKE_DIRECTORY ${generated}/kernels/prim)
+set(wgmma_header ${generated}/gpu/prim/wgmma_generated.h)
+file(MAKE_DIRECTORY ${generated}/gpu/prim)
 add_custom_command(OUTPUT ${wgmma_header} DEPENDS ${wgmma_script} VERBATIM
                    COMMAND ${CMAKE_COMMAND} -DOUTPUT=${wgmma_header} -P ${wgmma_script})
-list(APPEND sources kernels/prim/wgmma_generated.h ${wgmma_header})
+list(APPEND sources gpu/prim/wgmma_generated.h ${wgmma_header})
 rapt_embed(rapt_embedded_sources ${sources})
 
 set(tables "")

@@ -1,4 +1,4 @@
-# Writes kernels/prim/wgmma_generated.h: cmake -DOUTPUT=<file> -P wgmma.cmake
+# Writes gpu/prim/wgmma_generated.h: cmake -DOUTPUT=<file> -P wgmma.cmake
 #
 # Inline PTX must spell out every register of a sum, so each width needs functions of its own.
 # They are overloads, chosen by the length of the sum.

@@ -19,7 +19,7 @@ KERNEL_FLAGS = [
     *("-include", ROOT / "tests/nvrtc_builtins.h"),
     *(
         f"-I{ROOT / name}"
-        for name in ("include", "src", "src/kernels/freestanding", "build/generated")
+        for name in ("include", "src", "src/gpu/prim/freestanding", "build/generated")
     ),
 ]
 # It takes defines that happen to be equal for a slip.
@@ -31,7 +31,7 @@ RARE_CASES = (
     "--passes fwd --splits 4 --kernels family=portable",
 )
 # No plan has this kernel.
-MERGE = {"kernels/common/merge.cu": ["-DPART_TYPE=1", "-DOUT_TYPE=3"]}
+MERGE = {"gpu/side/device/merge.cu": ["-DPART_TYPE=1", "-DOUT_TYPE=3"]}
 
 
 def output(*command):
@@ -57,7 +57,7 @@ def kernel_units():
         for line in output(RAPT, *command):
             _, _, source, *options = line.split()
             defines.setdefault(source, [option for option in options if option.startswith("-D")])
-    for path in sorted(ROOT.glob("src/kernels/**/*.cu")):
+    for path in sorted(ROOT.glob("src/gpu/**/*.cu")):
         if (found := defines.get(str(path.relative_to(ROOT / "src")))) is not None:
             yield path, KERNEL_FLAGS + found
         else:

@@ -1,10 +1,10 @@
 /* The GPU back end: a plan selects kernels and loads them, and a run launches them. */
 #include "core/validate.h"
-#include "gpu/architectures.h"
-#include "gpu/kernels.h"
-#include "gpu/packs.h"
+#include "gpu/base/architectures.h"
+#include "gpu/jit/kernels.h"
+#include "gpu/jit/packs.h"
 #include "gpu/selection.h"
-#include "gpu/side_passes.h"
+#include "gpu/side/passes.h"
 
 #include <stdio.h>
 #include <stdlib.h>

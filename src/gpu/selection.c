@@ -1,7 +1,7 @@
 #include "gpu/selection.h"
 
-#include "gpu/side_passes.h"
-#include "gpu/tuning.h"
+#include "gpu/side/passes.h"
+#include "gpu/tuning/tuning.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -2,7 +2,7 @@
 #ifndef RAPT_GPU_SELECTION_H
 #define RAPT_GPU_SELECTION_H
 
-#include "gpu/family.h"
+#include "gpu/base/family.h"
 
 #define RAPT_MAX_SELECTED (3 * RAPT_MAX_KERNELS)
 

@@ -1,9 +1,9 @@
-/* Compiles only if src/gpu/cuda/api.h agrees with NVIDIA's headers. */
+/* Compiles only if src/gpu/driver/cuda_api.h agrees with NVIDIA's headers. */
 #include <cuda.h>
 #include <nvrtc.h>
 
 #include "declarations.h"
-#include "gpu/cuda/api.h"
+#include "gpu/driver/cuda_api.h"
 
 RAPT_CUDA_CONSTANTS(SAME_CONSTANT)
 RAPT_CUDA_FUNCTIONS(SAME_FUNCTION)

@@ -2,10 +2,10 @@
 #include "harness.h"
 
 #include "core/validate.h"
-#include "gpu/architectures.h"
-#include "gpu/pack_format.h"
+#include "gpu/base/architectures.h"
+#include "gpu/jit/pack_format.h"
 #include "gpu/selection.h"
-#include "gpu/side_passes.h"
+#include "gpu/side/passes.h"
 
 #define NOWHERE ((void *)0x7e0000000000)
 
@@ -47,7 +47,7 @@ rapt_status plan_and_run(const rapt_problem *problem, rapt_pass pass) {
 }
 
 rapt_variant numbered_variant(int number) {
-    rapt_variant variant = {.source = "kernels/common/merge.cu", .threads = 128};
+    rapt_variant variant = {.source = "gpu/side/device/merge.cu", .threads = 128};
     snprintf(variant.name, sizeof variant.name, "number_%d", number);
     rapt_define(&variant, "NUMBER", number);
     return variant;

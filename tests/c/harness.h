@@ -3,7 +3,7 @@
 #ifndef RAPT_TESTS_HARNESS_H
 #define RAPT_TESTS_HARNESS_H
 
-#include "gpu/kernels.h"
+#include "gpu/jit/kernels.h"
 #include "stand_in/stand_in.h"
 
 #include <setjmp.h>

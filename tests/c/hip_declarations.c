@@ -1,9 +1,9 @@
-/* Compiles only if src/gpu/hip/api.h agrees with AMD's headers. */
+/* Compiles only if src/gpu/driver/hip_api.h agrees with AMD's headers. */
 #define __HIP_PLATFORM_AMD__
 #include <hip/hip_runtime_api.h>
 
 #include "declarations.h"
-#include "gpu/hip/api.h"
+#include "gpu/driver/hip_api.h"
 
 RAPT_HIP_CONSTANTS(SAME_CONSTANT)
 RAPT_HIP_FUNCTIONS(SAME_FUNCTION)

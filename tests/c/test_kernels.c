@@ -2,7 +2,7 @@
 #include "harness.h"
 
 #include "core/files.h"
-#include "gpu/compiler.h"
+#include "gpu/jit/compiler.h"
 
 #include <unistd.h>
 
@@ -21,10 +21,10 @@ static bool has_source(const rapt_recipe *recipe, const char *start) {
 
 TEST(a_recipe_has_only_the_sources_that_it_includes) {
     rapt_recipe recipe = recipe_of(numbered_variant(0), "sm_90");
-    assert_string_equal(recipe.sources[0]->name, "kernels/common/merge.cu");
+    assert_string_equal(recipe.sources[0]->name, "gpu/side/device/merge.cu");
     assert_true(has_source(&recipe, "rapt.h") && has_source(&recipe, "stdint.h"));
-    assert_false(has_source(&recipe, "kernels/hopper/") ||
-                 has_source(&recipe, "kernels/portable/"));
+    assert_false(has_source(&recipe, "gpu/families/hopper/device/") ||
+                 has_source(&recipe, "gpu/families/portable/device/"));
     assert_string_equal(recipe.arch, "sm_90");
 
     size_t sources = 0;
@@ -34,7 +34,7 @@ TEST(a_recipe_has_only_the_sources_that_it_includes) {
 
 TEST(a_key_covers_all_that_changes_the_code) {
     rapt_variant other_source = numbered_variant(0), renamed = numbered_variant(0);
-    other_source.source = "kernels/common/fill.cu";
+    other_source.source = "gpu/side/device/fill.cu";
     renamed.name[0] = 'N';
     rapt_digest keys[6] = {
         recipe_of(numbered_variant(0), "sm_90").key, recipe_of(numbered_variant(1), "sm_90").key,
@@ -57,7 +57,7 @@ TEST(a_malformed_variant_is_an_error) {
     for (int i = 0; i < RAPT_MAX_DEFINES; i++) rapt_define(&variant, "EXTRA", i);
     assert_fails(rapt_recipe_make(&variant, RAPT_CUDA, "sm_90", &recipe), RAPT_COMPILE_ERROR,
                  "defines, but the limit is");
-    variant.source = "kernels/absent.cu";
+    variant.source = "gpu/absent.cu";
     assert_fails(rapt_recipe_make(&variant, RAPT_CUDA, "sm_90", &recipe), RAPT_COMPILE_ERROR,
                  "is not in this build");
 }

@@ -1,8 +1,8 @@
 /* Packs, and the choice among their architectures. */
 #include "harness.h"
 
-#include "gpu/architectures.h"
-#include "gpu/pack_format.h"
+#include "gpu/base/architectures.h"
+#include "gpu/jit/pack_format.h"
 
 #include <sys/stat.h>
 

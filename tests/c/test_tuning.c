@@ -2,10 +2,10 @@
 #include "harness.h"
 
 #include "core/validate.h"
-#include "gpu/architectures.h"
-#include "gpu/embedded.h"
+#include "gpu/base/architectures.h"
+#include "gpu/base/embedded.h"
 #include "gpu/selection.h"
-#include "gpu/tuning.h"
+#include "gpu/tuning/tuning.h"
 
 #define VERSION "rapt-tuning 1\n"
 #define HEADING                                                                                    \

@@ -1,8 +1,8 @@
 /* Stands in for the trials under `rapt tune`: an sm_80 whose times follow from the settings, so
  * that the search has a known answer. Two settings help at head dim 128, and one value fails.
  * $STOP_AFTER ends the process at that set of trials. */
+#include "check/trials.h"
 #include "core/settings.h"
-#include "trials.h"
 
 #include <stdlib.h>
 #include <unistd.h>

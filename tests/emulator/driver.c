@@ -1,8 +1,8 @@
 /* Stands in for the CUDA driver and the HIP runtime. Device memory is the host's, and every call
  * finishes before it returns. Graphs, timing and Hopper's own instructions are not emulated. */
 #include "emulator/module.h"
-#include "gpu/cuda/api.h"
-#include "gpu/hip/api.h"
+#include "gpu/driver/cuda_api.h"
+#include "gpu/driver/hip_api.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* `rapt check` keeps all its arrays in one allocation, where AddressSanitizer would miss a read
  * past the end of one. Linked into that program, this poisons all between them during a run. */
-#include "workload.h"
+#include "cases/workload.h"
 
 #include <sanitizer/asan_interface.h>
 

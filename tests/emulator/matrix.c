@@ -1,5 +1,5 @@
 /* The matrix instructions, D = A B + C. These tables follow the vendors' descriptions of the
- * registers and share nothing with src/kernels/prim, so a wrong layout there cannot cancel out. */
+ * registers and share nothing with src/gpu/prim, so a wrong layout there cannot cancel out. */
 #include "emulator/machine.h"
 
 #include <math.h>

@@ -1,5 +1,5 @@
 /* Stands in for NVRTC: it writes the line that module.h describes. `clang` does so for AMD. */
-#include "gpu/cuda/api.h"
+#include "gpu/driver/cuda_api.h"
 
 #include <stdio.h>
 #include <stdlib.h>

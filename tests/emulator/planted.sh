@@ -4,13 +4,13 @@
 set -eu
 case $1 in
 barrier) # between loading a tile and reading it
-    file=portable/config.h edit='/^    rapt_barrier();$/d' sign='^case.* fwd *FAIL'
+    file=families/portable/device/config.h edit='/^    rapt_barrier();$/d' sign='^case.* fwd *FAIL'
     ;;
 wait) # for the asynchronous copies
-    file=portable/config.h edit='/^    rapt_copy_wait(0);$/d' sign='^case.* fwd *FAIL'
+    file=families/portable/device/config.h edit='/^    rapt_copy_wait(0);$/d' sign='^case.* fwd *FAIL'
     ;;
 over-read) # of one row, which only feeds scores that are masked
-    file=portable/panel.h edit='s/row < (uint32_t)from->span.length/row <= (uint32_t)from->span.length/'
+    file=families/portable/device/panel.h edit='s/row < (uint32_t)from->span.length/row <= (uint32_t)from->span.length/'
     sign='AddressSanitizer: use-after-poison'
     ;;
 esac
@@ -18,9 +18,9 @@ esac
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 sources=$(dirname "$0")/../../src
-cp -R "$sources/kernels" "$sources/rules" "$work"
-sed -i "$edit" "$work/kernels/$file"
-if cmp -s "$sources/kernels/$file" "$work/kernels/$file"; then
+cp -R "$sources/gpu" "$sources/rules" "$work"
+sed -i "$edit" "$work/gpu/$file"
+if cmp -s "$sources/gpu/$file" "$work/gpu/$file"; then
     echo "$file no longer has the line to change" && exit 1
 fi
 

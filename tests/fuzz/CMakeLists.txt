@@ -24,7 +24,6 @@ rapt_add_fuzzer(problem 20000 65)
 rapt_add_fuzzer(pack 30000 1024)
 rapt_add_fuzzer(tuning 30000 1024)
 set(cli ${PROJECT_SOURCE_DIR}/cli)
-file(GLOB case_sources CONFIGURE_DEPENDS ${cli}/case*.c ${cli}/workload*.c ${cli}/support.c
-     ${cli}/device*.c)
+file(GLOB case_sources CONFIGURE_DEPENDS ${cli}/cases/*.c)
 rapt_add_fuzzer(cases 10000 1024 ${case_sources})
 target_include_directories(fuzz_cases PRIVATE ${cli})

@@ -1,7 +1,7 @@
 /* Files of cases, as far as the problems that they describe. */
 #include "fuzz.h"
 
-#include "case.h"
+#include "cases/case.h"
 #include "core/validate.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

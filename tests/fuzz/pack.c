@@ -2,7 +2,7 @@
  * valid pack whose checksums are made right again, as a faulty writer would make them. */
 #include "fuzz.h"
 
-#include "gpu/pack_format.h"
+#include "gpu/jit/pack_format.h"
 
 static void read_pack(const void *data, size_t size) {
     rapt_pack *pack = malloc(size);

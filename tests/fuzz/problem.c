@@ -3,8 +3,8 @@
 #include "fuzz.h"
 
 #include "core/tensors.h"
-#include "gpu/architectures.h"
-#include "gpu/recipe.h"
+#include "gpu/base/architectures.h"
+#include "gpu/jit/recipe.h"
 #include "gpu/selection.h"
 
 #define SOMEWHERE ((void *)4096)

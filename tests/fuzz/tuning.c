@@ -1,7 +1,7 @@
 /* Tuning files. What is accepted holds only plain names, and reads back from its own text. */
 #include "fuzz.h"
 
-#include "gpu/tuning.h"
+#include "gpu/tuning/tuning.h"
 
 static bool is_plain(const char *name) {
     return !name[strspn(name, "abcdefghijklmnopqrstuvwxyz0123456789_")];

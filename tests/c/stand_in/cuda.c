@@ -1,4 +1,4 @@
-#include "gpu/cuda/api.h"
+#include "gpu/driver/cuda_api.h"
 #include "machine.h"
 
 #include <stdio.h>

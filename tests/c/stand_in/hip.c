@@ -1,4 +1,4 @@
-#include "gpu/hip/api.h"
+#include "gpu/driver/hip_api.h"
 #include "machine.h"
 
 #include <stdio.h>

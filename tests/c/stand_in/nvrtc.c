@@ -1,5 +1,5 @@
 /* Compiles nothing, at once: its code is a line of text that names the architecture. */
-#include "gpu/cuda/api.h"
+#include "gpu/driver/cuda_api.h"
 #include "machine.h"
 
 #include <pthread.h>
@@ -35,7 +35,7 @@ const char *nvrtcGetErrorString(unsigned error) {
 unsigned nvrtcCreateProgram(struct _nvrtcProgram **program, const char *source, const char *name,
                             int count, const char *const *headers, const char *const *names) {
     MAY_FAIL();
-    INSIST(*source && strncmp(name, "kernels/", strlen("kernels/")) == 0);
+    INSIST(*source && strncmp(name, "gpu/", strlen("gpu/")) == 0);
     for (int i = 0; i < count; i++) INSIST(*headers[i] && *names[i]);
     *program = calloc(1, sizeof **program);
     INSIST(*program);

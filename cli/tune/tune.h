@@ -1,0 +1,51 @@
+/* The parts of `rapt tune`. */
+#ifndef RAPT_CLI_TUNE_H
+#define RAPT_CLI_TUNE_H
+
+#include "check/trials.h"
+#include "gpu/tuning/tuning.h"
+
+#define MAX_CANDIDATES 192
+
+typedef struct candidate {
+    rapt_settings settings;
+    uint64_t print; /* equal for settings that choose the same kernels and launch */
+} candidate;
+
+/* The search for one class of shapes: a climb from the cost model's choice. */
+typedef struct search {
+    const attention_case *c;
+    rapt_pass pass;
+    rapt_problem problem; /* normalised */
+    rapt_target target;
+    rapt_tuning_entry entry;
+    rapt_settings fixed; /* by --kernels */
+
+    candidate best;
+    rapt_settings gains;                  /* every change that the last step found good, together */
+    candidate candidates[MAX_CANDIDATES]; /* of this step; the first is the one to beat */
+    int count;
+    uint64_t *tried;
+    int64_t tried_count, steps, failures;
+    bool settled;
+} search;
+
+/* tune_space.c */
+/* Fails if no kernels take the settings. */
+rapt_status search_describe(const search *s, const rapt_settings *settings, candidate *c);
+/* Lists `best`, and the settings near it that have not been tried. */
+void search_propose(search *s);
+/* Moves `best`, given the trials of the candidates. Returns whether it moved. */
+bool search_learn(search *s, const trial *trials);
+/* The settings that leave all to the cost model. */
+rapt_settings search_baseline(const search *s);
+void settings_text(const rapt_settings *settings, char *text, size_t size);
+
+/* tune_files.c: `rapt tune show`, `merge` and `prune`. */
+bool is_tuning_file_command(const char *word);
+int tuning_file_command(int argc, char **argv);
+
+/* Less than this much faster is taken for noise. */
+#define LEAST_GAIN 1.01
+
+#endif

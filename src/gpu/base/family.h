@@ -1,0 +1,49 @@
+/* A family of attention kernels. The GPU back end takes the first family that accepts a problem.
+ *
+ * A family writes out, lse and stats, or d_q, d_k, d_v and d_bias, for every token inside a
+ * sequence, and raises max_logit atomically. The side passes (gpu/side/passes.h) do the rest for
+ * all families alike: appending and rotating, tokens in no sequence, max_logit's first value,
+ * probs, dropout_mask, dropout_state, d_sinks, and problems with no batch, queries or keys. */
+#ifndef RAPT_GPU_FAMILY_H
+#define RAPT_GPU_FAMILY_H
+
+#include "gpu/base/runtime.h"
+
+#define RAPT_MAX_KERNELS 8
+
+typedef struct rapt_choice {
+    rapt_target target;
+    rapt_pass pass;
+    /* Slots are numbered by the family; one with no source is unused. */
+    rapt_variant variants[RAPT_MAX_KERNELS];
+    const rapt_kernel *kernels[RAPT_MAX_KERNELS]; /* loaded by the back end after `choose` */
+    size_t workspace;
+    _Alignas(8) char config[256]; /* the family's own */
+} rapt_choice;
+
+typedef struct rapt_family {
+    const char *name;
+    /* Null, or the reason why this family cannot run the problem. */
+    const char *(*refusal)(const rapt_target *target, const rapt_problem *problem, rapt_pass pass);
+    /* Optional: whether a later family is faster on a problem that this one could run. */
+    bool (*defers)(const rapt_target *target, const rapt_problem *problem, rapt_pass pass);
+    /* Fills in a zeroed choice whose target and pass are set. It touches no GPU. */
+    rapt_status (*choose)(const rapt_problem *problem, rapt_settings *settings,
+                          rapt_choice *choice);
+    /* Optional: null, or why the choice cannot run these pointers and strides. It is asked before
+     * anything is launched. */
+    const char *(*misfit)(const rapt_choice *choice, const rapt_problem *problem);
+    rapt_status (*run)(const rapt_choice *choice, const rapt_problem *problem, void *workspace,
+                       void *stream);
+    /* Optional: whether `run` leaves some sequences to a later family, which then runs `*rest`.
+     * It is asked when planning, with a null workspace, and again for each run. */
+    bool (*leaves)(const rapt_choice *choice, const rapt_problem *problem, void *workspace,
+                   rapt_problem *rest);
+} rapt_family;
+
+/* In order of preference. */
+extern const rapt_family rapt_decode_family;
+extern const rapt_family rapt_hopper_family;
+extern const rapt_family rapt_portable_family;
+
+#endif

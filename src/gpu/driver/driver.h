@@ -1,0 +1,52 @@
+/* What the back end asks of a vendor's driver. Each opens its library on first use. */
+#ifndef RAPT_GPU_DRIVER_H
+#define RAPT_GPU_DRIVER_H
+
+#include "gpu/base/digest.h"
+#include "gpu/base/runtime.h"
+
+/* One GPU. It lasts as long as the process. */
+typedef struct rapt_card {
+    const struct rapt_driver *driver;
+    int index;
+    int driver_major; /* of CUDA; 0 for HIP */
+    rapt_target target;
+    char name[128];
+    int64_t memory_bytes;
+    _Atomic(void *) context; /* the driver's own */
+    _Atomic(const rapt_kernel *) merge_kernel;
+} rapt_card;
+
+/* A variant loaded on a card. It lasts as long as the process. */
+struct rapt_kernel {
+    const rapt_card *card;
+    void *module, *function;
+    int threads, shared_bytes;
+    rapt_digest key;
+    char name[96];
+    rapt_kernel *next;
+};
+
+typedef struct rapt_driver {
+    const char *name;
+    /* The other calls need this one to have succeeded. */
+    rapt_status (*count)(int *count);
+    /* Fills in the card whose index is set, without making a context. */
+    rapt_status (*describe)(rapt_card *card);
+    /* Makes the card current on this thread, and then restores what was. */
+    rapt_status (*enter)(rapt_card *card, intptr_t *previous);
+    void (*leave)(const rapt_card *card, intptr_t previous);
+
+    /* These need the card to be current. `load` sets the module and the function. */
+    rapt_status (*load)(rapt_kernel *kernel, const void *code);
+    void (*unload)(const rapt_kernel *kernel);
+    rapt_status (*launch)(const rapt_kernel *kernel, const rapt_launch *launch, void *stream);
+    rapt_status (*zero)(void *memory, size_t bytes, void *stream);
+} rapt_driver;
+
+extern const rapt_driver rapt_cuda_driver, rapt_hip_driver;
+
+const rapt_driver *rapt_driver_of(rapt_device device);
+rapt_status rapt_card_find(rapt_device device, int index, rapt_card **found);
+
+#endif

@@ -1,0 +1,119 @@
+/* What the host and the decode kernels agree on: arguments, workspace and shared memory.
+ *
+ * A KV head's query rows are packed token by token, each token with all heads of the group, and cut
+ * into tiles. A unit is one such tile of one KV head. Blocks work in teams that take neighbouring
+ * units over the same keys, so that together they read whole runs of the cache. */
+#ifndef RAPT_KERNELS_DECODE_ARGUMENTS_H
+#define RAPT_KERNELS_DECODE_ARGUMENTS_H
+
+#include "gpu/prim/tile.h"
+#include "rules/sequence.h"
+
+#define RAPT_DECODE_JOIN_THREADS 128
+#define RAPT_DECODE_MOST_TILE_K 128
+
+/* The value columns whose sums fit one warp's registers. */
+#define RAPT_DECODE_WARP_COLUMNS 256
+
+/* Starting and finishing a unit takes about as long as this many keys. */
+#define RAPT_DECODE_UNIT_KEYS 128
+
+/* A smaller share of keys saves less than it costs to join. */
+#define RAPT_DECODE_LEAST_SHARE 128
+
+/* Past this many query tokens, a sequence is better off with a prefill family. */
+#define RAPT_DECODE_MOST_TOKENS 16
+
+/* Divides numbers in [0, 2^31) in three instructions, where a GPU's division takes twenty. */
+typedef struct rapt_divisor {
+    int value;
+    uint32_t factor, shift;
+} rapt_divisor;
+
+RAPT_INLINE rapt_divisor rapt_divisor_of(int value) {
+    rapt_divisor d = {value, 0, 0};
+    while (((int64_t)1 << d.shift) < value) d.shift++;
+    d.factor = (uint32_t)(((((int64_t)1 << d.shift) - value) << 32) / value + 1);
+    return d;
+}
+
+RAPT_INLINE int rapt_quotient(int n, rapt_divisor d) {
+    return (int)(((uint32_t)((uint64_t)(uint32_t)n * d.factor >> 32) + (uint32_t)n) >> d.shift);
+}
+
+RAPT_INLINE int rapt_remainder(int n, rapt_divisor d) {
+    return n - rapt_quotient(n, d) * d.value;
+}
+
+typedef struct rapt_decode_unit {
+    int b, kv_head;
+    int first_token;     /* of the sequence, on q's token axis */
+    int first_row, rows; /* among the packed rows */
+} rapt_decode_unit;
+
+/* Says what a slot of the workspace holds: part `part` of a unit's `parts`, or nothing if 0. */
+typedef struct __attribute__((aligned(16))) rapt_decode_record {
+    rapt_decode_unit unit;
+    int part, parts;
+} rapt_decode_record;
+
+typedef struct rapt_decode_arguments {
+    rapt_problem problem;
+    rapt_decode_record *records; /* [slot]; null if no unit is ever split */
+    float *stats;                /* [slot][row][reference, sum] */
+    float *sums;                 /* [slot][row][width] */
+    int32_t *left_lengths;       /* [batch] query tokens left to another family; may be null */
+    int slot_rows, width;
+    rapt_divisor group, page_size, team_size;
+    int teams;
+    int ragged;  /* sequences can differ, so the schedule depends on the device's memory */
+    int settled; /* the previous kernel is a side pass, which writes no lengths */
+    int splits;  /* equal parts of each unit; 0 gives each team an equal share of all keys */
+} rapt_decode_arguments;
+
+/* With equal shares, a block may finish one split unit and then open another. */
+RAPT_INLINE int rapt_decode_slots_per_block(int splits) {
+    return splits ? 1 : 2;
+}
+
+RAPT_INLINE int64_t rapt_decode_slot(const rapt_decode_arguments *a, int block, int part) {
+    return a->splits ? block : 2 * (int64_t)block + (part == 0);
+}
+
+typedef struct rapt_decode_shape {
+    int dim_qk, dim_v; /* padded */
+    int row_warps, side_warps, tile_k, stages;
+    int packing; /* the cache's numbers in 16 bits */
+    int v_in_k, latent;
+    int grouped; /* Hopper's warpgroups do the products */
+} rapt_decode_shape;
+
+/* A tile of the cache is padded by less than this many 16-bit columns. */
+RAPT_INLINE int rapt_decode_column_step(int grouped, int side_warps) {
+    return grouped ? 64 * side_warps : 16;
+}
+
+/* Offsets in shared memory. The queries come first. */
+typedef struct rapt_decode_map {
+    int qv;
+    int ring, stage_bytes, stage_v; /* stage_v is within a stage */
+    int weights, traded;
+    int bytes;
+} rapt_decode_map;
+
+RAPT_INLINE rapt_decode_map rapt_decode_map_of(rapt_decode_shape s) {
+    int rows = 16 * s.row_warps;
+    int trading_rows = s.side_warps > 1 ? rows : 0;
+    rapt_decode_map map;
+    map.qv = rows * RAPT_TILE_PITCH(s.dim_qk);
+    map.ring = map.qv + (s.latent ? rows * RAPT_TILE_PITCH(s.dim_v) : 0);
+    map.stage_v = s.tile_k * RAPT_TILE_PITCH(s.dim_qk / s.packing);
+    map.stage_bytes =
+        map.stage_v + (s.v_in_k ? 0 : s.tile_k * RAPT_TILE_PITCH(s.dim_v / s.packing));
+    map.weights = map.ring + s.stages * map.stage_bytes;
+    map.traded = map.weights + trading_rows * RAPT_TILE_PITCH(s.tile_k);
+    map.bytes = map.traded + trading_rows * s.side_warps * 4;
+    return map;
+}
+
+#endif

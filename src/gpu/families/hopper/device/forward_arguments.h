@@ -1,0 +1,94 @@
+/* What the host and the forward kernel agree on: its argument and its shared memory. */
+#ifndef RAPT_HOPPER_FORWARD_ARGUMENTS_H
+#define RAPT_HOPPER_FORWARD_ARGUMENTS_H
+
+#include "gpu/families/hopper/device/arguments.h"
+
+#define TRANSPOSE_THREADS 256
+
+/* Enough that a record is never overwritten in use, with up to FORWARD_MAX_Q_BUFFERS. */
+#define FORWARD_RECORDS 8
+#define FORWARD_MAX_Q_BUFFERS 4
+
+typedef struct forward_arguments {
+    hopper_map q, k, v, out, bias;
+    hopper_axes q_axes, k_axes, v_axes, out_axes, bias_axes;
+    hopper_schedule schedule;
+    int pack_shift;    /* 2^pack_shift query heads of a KV head share a tile, interleaved by row */
+    int piece_keys;    /* keys in one box of k or v */
+    int key_alignment; /* a tile's first key is a multiple of this */
+    rapt_tile_map tile_map;
+    rapt_problem p;
+} forward_arguments;
+
+typedef struct zero_counter_arguments {
+    uint32_t *counter;
+} zero_counter_arguments;
+
+/* fp8 products cannot transpose, so V is first copied into blocks of one step's keys. */
+typedef struct transpose_arguments {
+    rapt_problem p;
+    uint8_t *blocks; /* (KV head, block, dim, key) */
+    int block_count, block_keys;
+} transpose_arguments;
+
+/* One tile of queries, as the scheduler describes it to the other warps. */
+typedef struct forward_record {
+    rapt_band band;
+    int batch, head, first_row;
+    int query_start, query_position, key_start, entry;
+    int first_column, steps; /* no steps: there is no more work */
+} forward_record;
+
+typedef struct forward_shape {
+    int element_bytes, dim_qk, dim_v;
+    int consumers, tile_k, stages, q_buffers;
+    int staged_out, staged_bias, turns;
+} forward_shape;
+
+/* What a consumer's output, scores and weights take. */
+#define FORWARD_TILE_REGISTERS(dim_v, tile_k, element_bytes)                                       \
+    ((dim_v) / 2 + (tile_k) / 2 + (tile_k) * (element_bytes) / 8)
+#define FORWARD_MOST_REGISTERS(consumers) ((consumers) == 4 ? 112 : (consumers) == 3 ? 160 : 240)
+
+/* Offsets in shared memory, and the sizes of one buffer of each kind. */
+typedef struct forward_layout {
+    int q_bytes, k_bytes, v_bytes, bias_bytes, out_bytes; /* q: a warpgroup's; out: a warp's */
+    int q, k, v, bias, out, records, steps, views, factors;
+    int k_full, k_empty, v_full, v_empty, q_full, q_empty, record_full, record_wanted;
+    int total;
+} forward_layout;
+
+RAPT_INLINE forward_layout forward_layout_of(forward_shape s) {
+    bool fp8 = s.element_bytes == 1;
+    int q_count = s.q_buffers * s.consumers;
+    forward_layout at;
+    at.q_bytes = hopper_tile_bytes(HOPPER_GROUP_ROWS, s.dim_qk, s.element_bytes);
+    at.k_bytes = hopper_tile_bytes(s.tile_k, s.dim_qk, s.element_bytes);
+    at.v_bytes =
+        fp8 ? hopper_tile_bytes(s.dim_v, s.tile_k, 1) : hopper_tile_bytes(s.tile_k, s.dim_v, 2);
+    at.bias_bytes =
+        s.staged_bias ? hopper_tile_bytes(s.consumers * HOPPER_GROUP_ROWS, s.tile_k, 2) : 0;
+    at.out_bytes = s.staged_out || fp8 ? hopper_tile_bytes(HOPPER_WARP_ROWS, s.dim_v, 2) : 0;
+    at.total = 0;
+    at.q = hopper_place(&at.total, q_count * at.q_bytes);
+    at.k = hopper_place(&at.total, s.stages * at.k_bytes);
+    at.v = hopper_place(&at.total, s.stages * at.v_bytes);
+    at.bias = hopper_place(&at.total, s.stages * at.bias_bytes);
+    at.out = hopper_place(&at.total, 4 * s.consumers * at.out_bytes);
+    at.records = hopper_place(&at.total, FORWARD_RECORDS * (int)sizeof(forward_record));
+    at.steps = hopper_place(&at.total, 8 * s.stages);
+    at.views = hopper_place(&at.total, 2 * s.consumers * (int)sizeof(rapt_interval));
+    at.factors = hopper_place(&at.total, s.consumers * HOPPER_GROUP_ROWS * (int)sizeof(float));
+    at.k_full = hopper_place(&at.total, 8 * s.stages);
+    at.k_empty = hopper_place(&at.total, 8 * s.stages);
+    at.v_full = hopper_place(&at.total, 8 * s.stages);
+    at.v_empty = hopper_place(&at.total, 8 * s.stages);
+    at.q_full = hopper_place(&at.total, 8 * q_count);
+    at.q_empty = hopper_place(&at.total, 8 * q_count);
+    at.record_full = hopper_place(&at.total, 8);
+    at.record_wanted = hopper_place(&at.total, 8);
+    return at;
+}
+
+#endif

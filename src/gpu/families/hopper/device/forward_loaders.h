@@ -1,0 +1,250 @@
+/* Forward's two producer warps: one finds tiles and loads Q, and the other loads K and V. */
+#ifndef RAPT_HOPPER_FORWARD_LOADERS_H
+#define RAPT_HOPPER_FORWARD_LOADERS_H
+
+#include "gpu/families/hopper/device/forward_common.h"
+#include "gpu/persistent/device/schedule.h"
+
+/* The next tile is claimed this many steps before it is needed. Sooner would balance worse. */
+#define CLAIM_AHEAD 3
+
+RAPT_INLINE void describe_tile(const forward_arguments *a, scheduled_work work,
+                               forward_record *record) {
+    const rapt_problem *p = &a->p;
+    rapt_span queries = rapt_query_span(p, work.batch);
+    rapt_span keys = rapt_key_span(p, work.batch);
+    rapt_band band = rapt_band_of(p, queries, keys);
+    int first_row = work.block * a->schedule.block_tokens;
+    record->band = band;
+    record->batch = work.batch;
+    record->head = work.unit << a->pack_shift;
+    record->first_row = first_row;
+    record->query_start = queries.start;
+    record->query_position = queries.position;
+    record->key_start = keys.start;
+    record->entry = rapt_cache_entry(p, work.batch);
+
+    /* A tile that sees nothing takes one step past the last key, and so writes zeros. */
+    rapt_interval seen = rapt_band_any(&band, first_row, a->schedule.block_tokens);
+    if (seen.end <= seen.begin) seen.end = (seen.begin = band.columns + TILE_K) + 1;
+    int first_column = seen.begin - (uint32_t)seen.begin % a->key_alignment;
+    record->first_column = first_column;
+    record->steps = rapt_ceil_div(seen.end - first_column, TILE_K);
+}
+
+RAPT_INLINE rapt_corner query_corner(const forward_arguments *a, const forward_record *record,
+                                     int consumer) {
+    int row = record->first_row + (consumer * HOPPER_GROUP_ROWS >> a->pack_shift);
+    return token_corner(a->q_axes, record->batch, record->head, record->query_start + row,
+                        record->band.rows - row);
+}
+
+RAPT_INLINE void load_queries(const forward_arguments *a, int tile) {
+    const forward_record *record = record_of(tile);
+    if (Q_BUFFERS == 1 && tile > 0 && rapt_lane() < CONSUMERS) {
+        prefetch_panels(DIM_QK, &a->q, query_corner(a, record, rapt_lane()));
+    }
+    RAPT_NO_UNROLL
+    for (int consumer = 0; consumer < CONSUMERS; consumer++) {
+        int slot = q_slot(tile, consumer);
+        rapt_corner corner = query_corner(a, record, consumer);
+        rapt_wait(AT.q_empty + 8 * slot, q_parity(tile) ^ 1);
+        if (rapt_elect()) {
+            rapt_arrive_expecting(AT.q_full + 8 * slot, AT.q_bytes);
+            load_panels(AT.q + slot * AT.q_bytes, HOPPER_GROUP_ROWS, DIM_QK, &a->q, corner,
+                        AT.q_full + 8 * slot, RAPT_EVICT_FIRST);
+        }
+    }
+}
+
+RAPT_INLINE void schedule_tiles(const forward_arguments *a) {
+    schedule_cursor cursor = {0, 0, 0};
+    int ticket = rapt_block();
+    for (int tile = 0;; tile++) {
+        scheduled_work work = find_work(&a->schedule, &a->p, false, &cursor, ticket);
+        /* All lanes write the same record, so that its arithmetic takes uniform registers. */
+        work = scheduled_work{rapt_uniform(work.batch), rapt_uniform(work.unit),
+                              rapt_uniform(work.block), 0};
+        record_of(tile)->steps = 0;
+        if (work.batch >= 0) describe_tile(a, work, record_of(tile));
+        rapt_warp_barrier();
+        warp_arrive(AT.record_full);
+        if (work.batch < 0) return;
+        load_queries(a, tile);
+        rapt_wait(AT.record_wanted, tile & 1);
+        ticket = next_ticket(&a->schedule, ticket);
+    }
+}
+
+/* Which keys a step takes. `record` is null before the first step. */
+typedef struct key_range {
+    const forward_record *record;
+    int kv_head, column;
+} key_range;
+
+/* Keys come in pieces: one for each page, or just one. */
+RAPT_INLINE rapt_corner piece_corner(const forward_arguments *a, key_range keys, int row,
+                                     hopper_axes axes) {
+    const forward_record *record = keys.record;
+    int remaining = record->band.columns - keys.column - row;
+    rapt_place place = {record->entry, record->key_start + keys.column + row};
+    if (PAGED && remaining > 0) {
+        place = rapt_key_place(&a->p, place.entry, place.token);
+        remaining = rapt_min(remaining, a->piece_keys);
+    }
+    return token_corner(axes, place.entry, keys.kv_head, place.token,
+                        place.entry < 0 ? 0 : remaining);
+}
+
+RAPT_INLINE void load_pieces(const forward_arguments *a, key_range keys, int to, int dim,
+                             const hopper_map *map, hopper_axes axes, int barrier) {
+    int row = PAGED ? rapt_lane() * a->piece_keys : 0;
+    RAPT_NO_UNROLL
+    for (; row < TILE_K; row += PAGED ? RAPT_LANES * a->piece_keys : TILE_K) {
+        rapt_corner corner = piece_corner(a, keys, row, axes);
+        if (PAGED || rapt_elect()) {
+            load_panels(to + row * RAPT_PANEL_BYTES, TILE_K, dim, map, corner, barrier,
+                        RAPT_EVICT_LAST);
+        }
+    }
+    if (PAGED) rapt_warp_barrier();
+}
+
+RAPT_INLINE void load_transposed(const forward_arguments *a, key_range keys, int to, int barrier) {
+    const forward_record *record = keys.record;
+    int block = (int)hopper_first_block(&a->p.keys, (int)a->p.len_k, record->batch,
+                                        record->key_start, TILE_K) +
+                keys.column / TILE_K;
+    rapt_corner corner = {{0, 0, keys.column < record->band.columns ? block : -1, keys.kv_head, 0}};
+    if (!rapt_elect()) return;
+    load_panels(to, DIM_V, TILE_K, &a->v, corner, barrier, RAPT_EVICT_LAST);
+}
+
+RAPT_INLINE void load_values(const forward_arguments *a, rapt_ring ring, key_range keys) {
+    int barrier = AT.v_full + 8 * ring.slot;
+    int to = AT.v + ring.slot * AT.v_bytes;
+    rapt_wait(AT.v_empty + 8 * ring.slot, ring.parity ^ 1);
+    if (rapt_elect()) rapt_arrive_expecting(barrier, keys.record ? AT.v_bytes : 0);
+    if (!keys.record) return;
+    if (FP8) {
+        load_transposed(a, keys, to, barrier);
+    } else {
+        load_pieces(a, keys, to, DIM_V, &a->v, a->v_axes, barrier);
+    }
+}
+
+RAPT_INLINE void announce_step(rapt_ring ring, forward_step step, int bytes) {
+    rapt_wait(AT.k_empty + 8 * ring.slot, ring.parity ^ 1);
+    if (!rapt_elect()) return;
+    *step_in(ring.slot) = step;
+    rapt_arrive_expecting(AT.k_full + 8 * ring.slot, bytes);
+}
+
+RAPT_INLINE void load_bias(const forward_arguments *a, const forward_record *record, int column,
+                           int slot) {
+    rapt_corner corner = token_corner(a->bias_axes, record->batch, record->head,
+                                      record->query_start + record->first_row,
+                                      record->band.rows - record->first_row);
+    corner.at[0] = column;
+    if (!rapt_elect()) return;
+    load_panels(AT.bias + slot * AT.bias_bytes, TILE_Q, TILE_K, &a->bias, corner,
+                AT.k_full + 8 * slot, RAPT_EVICT_NORMAL);
+}
+
+/* The keys that all, and that any, of a consumer's rows see. Lane c keeps consumer c's in shared
+ * memory, as this warp has few registers. */
+RAPT_INLINE rapt_interval *own_views(void) {
+    return (rapt_interval *)rapt_shared(AT.views) + 2 * rapt_min(rapt_lane(), CONSUMERS - 1);
+}
+
+RAPT_INLINE void write_views(const forward_arguments *a, const forward_record *record) {
+    int tokens = HOPPER_GROUP_ROWS >> a->pack_shift;
+    int first_row = record->first_row + rapt_lane() * tokens;
+    if (rapt_lane() < CONSUMERS) {
+        own_views()[0] = rapt_band_all(&record->band, first_row, tokens);
+        own_views()[1] = rapt_band_any(&record->band, first_row, tokens);
+    }
+    rapt_warp_barrier();
+}
+
+RAPT_INLINE int consumer_flags(int column) {
+    rapt_interval all = own_views()[0];
+    rapt_interval any = own_views()[1];
+    bool consumer = rapt_lane() < CONSUMERS;
+    int edge = (int)rapt_ballot(consumer && !rapt_interval_covers(all, column, TILE_K));
+    int hidden = (int)rapt_ballot(consumer && (any.end <= column || any.begin >= column + TILE_K));
+    return (edge | hidden) * STEP_EDGE | hidden * STEP_HIDDEN;
+}
+
+/* What the masks do to step n of a tile, counted from its first key. */
+RAPT_INLINE int mask_kind(const forward_arguments *a, const forward_record *record, int n) {
+    return rapt_tile_kind(&a->tile_map, record->batch, record->head,
+                          record->query_start + record->first_row, TILE_Q,
+                          record->key_start + record->first_column + n * TILE_K, TILE_K);
+}
+
+/* The last step before `end` that the masks do not hide, or -1. */
+RAPT_INLINE int step_before(const forward_arguments *a, const forward_record *record, int end) {
+    if (!MASKS) return end - 1;
+    for (; end > 0; end -= RAPT_LANES) {
+        int n = end - 1 - rapt_lane();
+        uint32_t kept = (uint32_t)rapt_ballot(n >= 0 && mask_kind(a, record, n) & RAPT_TILE_KEEPS);
+        if (kept) return end - __ffs(kept);
+    }
+    return -1;
+}
+
+/* Carries fall at fixed keys, wherever a tile starts, so that a row's bits are its own. */
+RAPT_INLINE bool carry_between(int column, int other) {
+    const uint32_t keys = rapt_max(CARRY_STEPS, 1) * TILE_K;
+    return column / keys != other / keys;
+}
+
+/* A slot of the ring holds one step's keys and the previous step's values. Keys run from last to
+ * first: nearby ones tend to score highest, so the references seldom move again. */
+RAPT_INLINE void load_keys(const forward_arguments *a) {
+    rapt_ring ring = {0, 0};
+    key_range values = {0, 0, 0};
+    for (int tile = 0;; tile++) {
+        rapt_wait(AT.record_full, tile & 1);
+        const forward_record *record = record_of(tile);
+        int steps = rapt_uniform(record->steps);
+        if (!steps) break;
+        int kv_head = kv_head_of(&a->p, record->head);
+        write_views(a, record);
+
+        int first = rapt_max(step_before(a, record, steps), 0);
+        float scale = FP8 ? rapt_score_scale(&a->p, record->batch, kv_head) : a->p.scale;
+        int unfolded = unit_folds(score_unit(&a->p, scale)) ? 0 : STEP_UNFOLDED;
+        bool wanted = false;
+        int carry_flag = 0;
+        RAPT_NO_UNROLL
+        for (int n = first, next; n >= 0; n = next) {
+            next = step_before(a, record, n);
+            if (!wanted && next < CLAIM_AHEAD) warp_arrive(AT.record_wanted);
+            wanted = next < CLAIM_AHEAD;
+            forward_step step = {0, record->first_column + n * TILE_K};
+            step.flags = (n == first ? STEP_FIRST : 0) | (next < 0 ? STEP_LAST : 0) | unfolded |
+                         consumer_flags(step.column) | carry_flag;
+            /* A step's values are added during the next one. */
+            carry_flag = CARRY_STEPS && n != first && carry_between(values.column, step.column)
+                             ? STEP_CARRIES
+                             : 0;
+            if (MASKS && mask_kind(a, record, n) != RAPT_TILE_KEEPS) {
+                step.flags |= STEP_MASKED | ((1 << CONSUMERS) - 1) * STEP_EDGE;
+            }
+            key_range keys = {record, kv_head, step.column};
+            announce_step(ring, step, AT.k_bytes + AT.bias_bytes);
+            load_pieces(a, keys, AT.k + ring.slot * AT.k_bytes, DIM_QK, &a->k, a->k_axes,
+                        AT.k_full + 8 * ring.slot);
+            if (STAGED_BIAS) load_bias(a, record, step.column, ring.slot);
+            load_values(a, ring, values);
+            values = keys;
+            rapt_ring_advance(&ring, STAGES);
+        }
+    }
+    announce_step(ring, forward_step{STEP_END, 0}, 0);
+    load_values(a, ring, values);
+}
+
+#endif

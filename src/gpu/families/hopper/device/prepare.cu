@@ -1,0 +1,98 @@
+/* Runs before backward, on one block of queries of one head: finds each row's delta and exponent
+ * offset, and readies the block's dQ. Four threads share a row. It also zeroes every counter that
+ * backward reads, since the workspace may hold anything. */
+#include "gpu/families/hopper/device/backward_arguments.h"
+#include "gpu/prim/hopper.h"
+#include "rules/softmax.h"
+
+#define THREADS (PREPARE_ROW_THREADS * TILE_Q)
+
+RAPT_INLINE void read_eight(float x[8], const void *data, int type, int64_t offset) {
+    const rapt_bytes16 *at =
+        (const rapt_bytes16 *)((const char *)data + offset * rapt_type_size(type));
+    rapt_bytes16 words[2] = {at[0], at[type == RAPT_F32]};
+    RAPT_UNROLL
+    for (int n = 0; n < 8; n++) {
+        x[n] = type == RAPT_F32 ? rapt_bits_float(words[n / 4].word[n % 4])
+                                : rapt_unpack(type, words[0].word[n / 2], n % 2);
+    }
+}
+
+/* This thread's share of dO.O. Every load is made, so that all are in flight at once. */
+RAPT_INLINE float partial_dot(const rapt_problem *p, int batch, int token, int head) {
+    int64_t out = rapt_row_offset(&p->out, batch, token, head);
+    int64_t d_out = rapt_row_offset(&p->d_out, batch, token, head);
+    float dot = 0.0f;
+    RAPT_UNROLL
+    for (int first = 0; first < DIM_V; first += 32) {
+        int column = first + 8 * (rapt_lane() & 3);
+        bool exists = column < p->dim_v;
+        float x[8], y[8];
+        read_eight(x, p->out.data, OUT_TYPE, out + (exists ? column : 0));
+        read_eight(y, p->d_out.data, TYPE, d_out + (exists ? column : 0));
+        float sum = dot;
+        RAPT_UNROLL
+        for (int n = 0; n < 8; n++) sum = rapt_fma(x[n], y[n], sum);
+        dot = exists ? sum : dot;
+    }
+    return dot;
+}
+
+RAPT_INLINE void zero_units(void *to, int first, int count, int stride) {
+    for (int unit = first; unit < count; unit += stride)
+        ((rapt_bytes16 *)to)[unit] = rapt_bytes16{};
+}
+
+RAPT_INLINE void prepare(const prepare_arguments *a) {
+    const rapt_problem *p = &a->p;
+    rapt_await_previous();
+    rapt_release_next();
+    if (rapt_block() == 0 && rapt_thread() < BACKWARD_COUNTERS) a->counters[rapt_thread()] = 0;
+    /* Backwards, so that what backward reads first is what L2 saw last. */
+    uint32_t index = rapt_block_count() - 1 - rapt_block();
+    int head = index % (uint32_t)p->heads_q;
+    int block = index / (uint32_t)p->heads_q;
+    int64_t entry = backward_entry(&a->w, head, block);
+    /* Even in an entry that looks unused: with faulty offsets, backward may still wait on it. */
+    if (a->w.ordered && rapt_thread() < 2) a->w.turns[2 * entry + rapt_thread()] = 0;
+    if (a->w.lag && entry < backward_unit(p, (int)p->batch, 0) && rapt_thread() == 0)
+        a->w.turns[entry] = 0;
+    int batch = hopper_block_owner(p, &p->queries, (int)p->len_q, block, TILE_Q);
+    rapt_span queries = rapt_query_span(p, batch);
+    int first_row = TILE_Q * (block - (int)hopper_first_block(&p->queries, (int)p->len_q, batch,
+                                                              queries.start, TILE_Q));
+    if (first_row < 0 || first_row >= queries.length) return;
+
+    int row = rapt_thread() / 4;
+    bool exists = first_row + row < queries.length;
+    int token = queries.start + (exists ? first_row + row : first_row);
+    rapt_row_stats stats = rapt_saved_row(p, batch, token, head);
+    float dot = partial_dot(p, batch, token, head);
+
+    if (a->w.ordered) {
+        rapt_band band = rapt_band_of(p, queries, rapt_key_span(p, batch));
+        rapt_interval tiles = rapt_band_tiles(&band, first_row, TILE_Q, BACKWARD_TILE_K);
+        if (tiles.end <= tiles.begin && exists) {
+            int size = rapt_type_size(p->d_q.type);
+            zero_units((char *)p->d_q.data + size * rapt_row_offset(&p->d_q, batch, token, head),
+                       rapt_lane() & 3, (int)p->dim_qk * size / 16, 4);
+        }
+    } else if (a->w.query_sums &&
+               (!a->w.lag || backward_unit(p, batch, head / rapt_group_size(p)) < a->w.lag)) {
+        int floats = TILE_Q * a->w.query_sum_dim;
+        int own = first_row / TILE_Q;
+        int64_t sums = backward_sum_entry(&a->w, p, batch, head, block - own, own);
+        zero_units(a->w.query_sums + sums * floats, rapt_thread(), floats / 4, THREADS);
+    }
+
+    float delta = rapt_row_delta(p, batch, token, head, rapt_lanes_sum(dot, 4));
+    bool empty = !exists || stats.reference == RAPT_INFINITY;
+    bool huge = __syncthreads_or(!empty && rapt_abs(stats.reference) > RAPT_HUGE_SCORE);
+    float offset = empty ? -RAPT_INFINITY : -RAPT_LOG2E * (stats.reference + stats.log_sum);
+    if (rapt_lane() & 3) return;
+    int64_t at = 2 * TILE_Q * entry + backward_row_index(row);
+    a->w.rows[at] = huge ? RAPT_INFINITY : offset;
+    a->w.rows[at + TILE_Q] = empty ? 0.0f : -delta;
+}
+
+RAPT_KERNEL(prepare, prepare_arguments, THREADS, 2)

@@ -1,0 +1,240 @@
+/* Masks, score options and dropout on a warpgroup's tile of scores, in either orientation. */
+#ifndef RAPT_HOPPER_SCORES_H
+#define RAPT_HOPPER_SCORES_H
+
+#include "gpu/families/hopper/device/tiles.h"
+#include "rules/dropout.h"
+#include "rules/score.h"
+#include "rules/softmax.h"
+
+/* With these options scores are turned into natural units. Otherwise they stay as they are, or as
+ * tanh leaves them, and their unit is folded into the exponent. */
+#define SHIFTED_SCORES (BIAS_TYPE || ALIBI)
+
+RAPT_INLINE float score_unit(const rapt_problem *p, float scale) {
+    if (SHIFTED_SCORES) return 1.0f;
+    return SOFTCAP ? p->softcap : scale;
+}
+
+/* Whether forward's exponent can absorb a unit. Scores in any other are multiplied out first. */
+RAPT_INLINE bool unit_folds(float unit) {
+    return unit >= 0x1p-30f && unit <= 0x1p30f;
+}
+
+/* Which scores a thread holds. Its own two rows are `rows`, and its registers run along columns
+ * from `column`, the tile's first. When `transposed`, rows are keys and `band` is transposed. */
+typedef struct score_place {
+    rapt_band band;
+    bool transposed;
+    int rows[2], heads[2], column;
+    int batch, row_start, column_start;
+} score_place;
+
+/* The quick tanh is close enough for probabilities, but not for a score that is itself an output.
+ */
+RAPT_INLINE void cap_scores(float *s, int count, const rapt_problem *p, float scale, bool exact) {
+    float inner = rapt_divide(scale, p->softcap);
+    RAPT_UNROLL
+    for (int i = 0; i < count; i++)
+        s[i] = exact ? rapt_softcap_unit(s[i], inner) : rapt_quick_tanh(s[i] * inner);
+}
+
+/* `staged` is the block's tile of (queries, keys), which has `queries` rows. */
+RAPT_INLINE void add_staged_bias(float *s, int count, float unit, bool transposed, int staged,
+                                 int queries) {
+    int lane = rapt_lane();
+    RAPT_UNROLL
+    for (int step = 0; step < count / 8; step++) {
+        int offset = transposed
+                         ? rapt_tile_offset(queries, 8 * (lane >> 4) + (lane & 7),
+                                            2 * rapt_warp() + (lane >> 3 & 1)) +
+                               16 * step * RAPT_PANEL_BYTES
+                         : rapt_fragment_offset(queries, HOPPER_WARP_ROWS * rapt_warp(), step);
+        uint32_t words[4];
+        rapt_ldmatrix(words, staged + offset, transposed);
+        RAPT_UNROLL
+        for (int i = 0; i < 8; i++) {
+            float bias = rapt_unpack(BIAS_TYPE, words[i / 2], i % 2);
+            s[8 * step + i] = rapt_fma(s[8 * step + i], unit, bias);
+        }
+    }
+}
+
+RAPT_INLINE void add_gathered_bias(float *s, int count, float unit, const rapt_problem *p,
+                                   const score_place *at) {
+    const rapt_tensor *bias = &p->bias;
+    int column = at->column + rapt_thread_column();
+    int64_t stride = bias->stride[at->transposed ? RAPT_TOKEN_AXIS : RAPT_LAST_AXIS];
+    RAPT_UNROLL
+    for (int half = 0; half < 2; half++) {
+        int row_token = at->row_start + at->rows[half];
+        int column_token = at->column_start + column;
+        int64_t first = rapt_offset(bias, at->batch, at->transposed ? column_token : row_token,
+                                    at->heads[half], at->transposed ? row_token : column_token);
+        int present = at->rows[half] < at->band.rows ? at->band.columns - column : 0;
+        RAPT_UNROLL
+        for (int i = 0; i < count; i++) {
+            if (rapt_sum_half(i) != half) continue;
+            int n = rapt_sum_column(i);
+            float x = n < present ? rapt_read(bias->data, BIAS_TYPE, first + n * stride) : 0.0f;
+            s[i] = rapt_fma(s[i], unit, x);
+        }
+    }
+}
+
+RAPT_INLINE void add_alibi(float *s, int count, const rapt_problem *p, const score_place *at) {
+    RAPT_UNROLL
+    for (int half = 0; half < 2; half++) {
+        const rapt_tensor *slopes = &p->alibi_slopes;
+        float slope =
+            ((const float *)slopes->data)[rapt_row_offset(slopes, at->batch, 0, at->heads[half])];
+        float first = (float)(at->rows[half] + at->band.shift - at->column - rapt_thread_column());
+        RAPT_UNROLL
+        for (int i = 0; i < count; i++) {
+            if (rapt_sum_half(i) != half) continue;
+            s[i] = rapt_alibi(s[i], slope, first - (float)rapt_sum_column(i));
+        }
+    }
+}
+
+RAPT_INLINE void scale_scores(float *s, int count, float unit) {
+    RAPT_UNROLL
+    for (int i = 0; i < count; i++) s[i] = rapt_rounded_product(s[i], unit);
+}
+
+/* Turns scores in `unit` into natural ones, with their bias and ALiBi. */
+RAPT_INLINE void shift_scores(float *s, int count, float unit, const rapt_problem *p,
+                              const score_place *at, int staged, int staged_queries) {
+    if (STAGED_BIAS) {
+        add_staged_bias(s, count, unit, at->transposed, staged, staged_queries);
+    } else if (BIAS_TYPE) {
+        add_gathered_bias(s, count, unit, p, at);
+    } else {
+        scale_scores(s, count, unit);
+    }
+    if (ALIBI) add_alibi(s, count, p, at);
+}
+
+/* How many of this thread's columns in a row come before the tile's column `bound`. */
+RAPT_INLINE int columns_before(int bound) {
+    return 2 * (bound >> 3) + rapt_clamp((bound & 7) - rapt_thread_column(), 0, 2);
+}
+
+/* Whether the boolean or the block mask keeps the score behind bit n of a row's columns. */
+RAPT_INLINE uint32_t mask_bit(const rapt_problem *p, const score_place *at, bool blocks, int half,
+                              int n) {
+    int row = at->row_start + rapt_min(at->rows[half], at->band.rows - 1);
+    int column = at->column + rapt_thread_column() + 8 * (n >> 1) + (n & 1);
+    column = at->column_start + rapt_min(column, at->band.columns - 1);
+    int query = at->transposed ? column : row;
+    int key = at->transposed ? row : column;
+    return blocks ? rapt_block_mask_keeps(p, at->batch, at->heads[half], query, key)
+                  : rapt_mask_keeps(p, at->batch, at->heads[half], query, key);
+}
+
+/* Clears those of `bits`, which start at bit `first` of a row, that the masks drop. */
+RAPT_INLINE uint32_t keep_masked(uint32_t bits, int first, int count, const rapt_problem *p,
+                                 const score_place *at, int half) {
+    if (at->band.rows == 0 || at->band.columns == 0) return 0;
+    if (p->mask.type) {
+        uint32_t kept = 0;
+        _Pragma("unroll 16") for (int n = 0; n < count; n++) {
+            kept |= mask_bit(p, at, false, half, first + n) << n;
+        }
+        bits &= kept;
+    }
+    if (p->block_mask.type) {
+        uint32_t kept = 0;
+        _Pragma("unroll 4") for (int n = 0; n < count; n++) {
+            kept |= mask_bit(p, at, true, half, first + n) << n;
+        }
+        bits &= kept;
+    }
+    return bits;
+}
+
+/* Puts `hidden` in place of each score that the band, or with `masks` a mask, hides. A row's
+ * columns become the bits of a word, which the compiler moves to predicates seven at a time. */
+RAPT_INLINE void mask_scores(float *s, int count, float hidden, const rapt_problem *p,
+                             const score_place *at, bool masks) {
+    RAPT_UNROLL
+    for (int half = 0; half < 2; half++) {
+        rapt_interval seen = rapt_band_row(&at->band, at->rows[half]);
+        /* A key that does not exist has no statistics to make its probabilities 0. */
+        if (at->transposed && at->rows[half] >= at->band.rows) seen.end = 0;
+        int begin = columns_before(seen.begin - at->column);
+        int end = rapt_min(columns_before(seen.end - at->column), count / 2);
+        RAPT_UNROLL
+        for (int first = 0; first < count / 2; first += 32) {
+            uint32_t bits = rapt_low_bits(end - first) & ~rapt_low_bits(begin - first);
+            int width = rapt_min(32, count / 2 - first);
+            if (MASKS && masks) bits = keep_masked(bits, first, width, p, at, half);
+            RAPT_UNROLL
+            for (int n = first; n < first + width; n++) {
+                int i = 4 * (n >> 1) + 2 * half + (n & 1);
+                if (!(bits & 1U << (n - first))) s[i] = hidden;
+            }
+        }
+    }
+}
+
+/* Dropout's choices for one 16x16 block of a tile are a word: bit 8 c + 7 - r is for the cell's
+ * member (r, c). The words are shifted so that this thread's upper row is member 0 and its lower
+ * one member 2, whether those are rows or columns of the cell. */
+RAPT_INLINE int kept_bit(bool transposed, int i) {
+    int own = 2 * rapt_sum_half(i);
+    int other = (i >> 1 & 2) | (i & 1);
+    return transposed ? rapt_dropout_bit(other, own) : rapt_dropout_bit(own, other);
+}
+
+/* `row` is the coordinate of the thread's upper row, and `column` that of the tile's first. */
+RAPT_INLINE void draw_dropout(uint32_t *kept, int blocks, const rapt_dropout *d, bool transposed,
+                              int row, int column) {
+    int odd = rapt_lane() >> 2 & 1;
+    int first = column + rapt_thread_column();
+    if (((row - rapt_thread_row(0)) | column) & 15) {
+        /* The tile's blocks are not the mapping's, so each score needs a cell of its own. */
+        RAPT_UNROLL
+        for (int block = 0; block < blocks; block++) {
+            kept[block] = 0;
+            RAPT_NO_UNROLL
+            for (int i = 0; i < 8; i++) {
+                int r = row + 8 * rapt_sum_half(i);
+                int c = first + 16 * block + rapt_sum_column(i);
+                uint32_t keeps = rapt_dropout_keeps(d, transposed ? c : r, transposed ? r : c);
+                kept[block] |= keeps << kept_bit(transposed, i);
+            }
+        }
+        return;
+    }
+    /* Lanes l and l ^ 4 share their cells, and each draws every other one. */
+    uint32_t row_cell = rapt_dropout_cell_of(row);
+    uint32_t first_cell = rapt_dropout_cell_of(first + 16 * odd);
+    RAPT_UNROLL
+    for (int block = 0; block < blocks; block += 2) {
+        uint32_t cell = first_cell + 4 * block;
+        uint32_t own =
+            rapt_dropout_cell(d, transposed ? cell : row_cell, transposed ? row_cell : cell);
+        uint32_t other = rapt_shuffle_xor(own, 4);
+        kept[block] = odd ? (transposed ? other >> 8 : other << 1) : own;
+        if (block + 1 < blocks) kept[block + 1] = odd ? (transposed ? own >> 8 : own << 1) : other;
+    }
+}
+
+/* What multiplies the probability in register i to make dS. `gain` is dropout's. */
+RAPT_INLINE float centred_dp(float dp, float minus_delta, float gain, const uint32_t *kept,
+                             bool transposed, int i) {
+    if (!DROPOUT) return dp + minus_delta;
+    bool keeps = kept[i / 8] >> kept_bit(transposed, i) & 1;
+    return rapt_fma(keeps ? dp : 0.0f, gain, minus_delta);
+}
+
+/* All ones in each half of a packed pair that dropout keeps. The pair is registers i and i + 1. */
+RAPT_INLINE uint32_t kept_pair(const uint32_t *kept, bool transposed, int i) {
+    int low = kept_bit(transposed, i);
+    int high = kept_bit(transposed, i + 1);
+    uint32_t signs = 0x11 * (8 + low / 8) + 0x1100 * (12 + high / 8);
+    return rapt_permute(kept[i / 8] << (7 - low % 8), kept[i / 8] << (7 - high % 8), signs);
+}
+
+#endif

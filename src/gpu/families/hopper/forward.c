@@ -1,0 +1,198 @@
+/* Chooses and launches Hopper's forward kernel. */
+#include "core/tensors.h"
+#include "gpu/families/hopper/tiling.h"
+
+enum { FORWARD, TRANSPOSE, ZERO_COUNTER };
+
+typedef struct forward_config {
+    forward_shape shape;
+    int pack_shift, section_bytes;
+    bool counted;
+    size_t counter, transposed; /* in the workspace */
+    rapt_tile_map_plan tile_map;
+} forward_config;
+
+_Static_assert(sizeof(forward_config) <= sizeof((rapt_choice *)0)->config, "config is too small");
+
+static const forward_config *config_of(const rapt_choice *choice) {
+    return (const forward_config *)choice->config;
+}
+
+bool rapt_hopper_forward_stages_bias(const rapt_choice *choice) {
+    return config_of(choice)->shape.staged_bias;
+}
+
+static void define_forward(const rapt_problem *p, const forward_config *c, rapt_variant *v) {
+    rapt_hopper_variant(p, "gpu/families/hopper/device/forward.cu", "forward", v);
+    rapt_hopper_define(v, "DIM_QK", "_d", c->shape.dim_qk);
+    rapt_hopper_define(v, "DIM_V", "v", c->shape.dim_v);
+    rapt_hopper_define(v, "CONSUMERS", "_w", c->shape.consumers);
+    rapt_hopper_define(v, "TILE_K", "k", c->shape.tile_k);
+    rapt_hopper_define(v, "STAGES", "s", c->shape.stages);
+    rapt_hopper_define(v, "Q_BUFFERS", "q", c->shape.q_buffers);
+    rapt_hopper_define(v, "STAGED_OUT", "o", c->shape.staged_out);
+    rapt_hopper_define(v, "TURNS", "t", c->shape.turns);
+    rapt_hopper_option(v, "STAGED_BIAS", "staged", c->shape.staged_bias);
+    rapt_hopper_option(v, "PAGED", "paged", p->page_table != NULL);
+    rapt_hopper_option(v, "MAX_LOGIT", "max", p->max_logit.type != RAPT_ABSENT);
+    rapt_hopper_option(v, "SINK_TYPE", "sinks", (int)p->sinks.type);
+    if (p->sinks.type) rapt_append(v->name, sizeof v->name, "-", rapt_type_name(p->sinks.type));
+    rapt_define(v, "OUT_TYPE", (int)p->out.type);
+    if (p->out.type != p->q.type)
+        rapt_append(v->name, sizeof v->name, "_to_", rapt_type_name(p->out.type));
+    v->threads = (c->shape.consumers + 1) * 128;
+    v->shared_bytes = forward_layout_of(c->shape).total;
+}
+
+static void choose_transpose(const rapt_problem *p, rapt_choice *choice, forward_config *c) {
+    choice->variants[TRANSPOSE] =
+        (rapt_variant){.source = "gpu/families/hopper/device/transpose.cu",
+                       .name = "hopper_transpose",
+                       .threads = TRANSPOSE_THREADS};
+    int64_t blocks = rapt_hopper_blocks(p, true, c->shape.tile_k) * p->heads_kv;
+    c->transposed =
+        rapt_reserve(&choice->workspace, (size_t)blocks * c->shape.tile_k * (size_t)c->shape.dim_v);
+}
+
+static void choose_counter(rapt_choice *choice, forward_config *c) {
+    choice->variants[ZERO_COUNTER] =
+        (rapt_variant){.source = "gpu/families/hopper/device/zero_counter.cu",
+                       .name = "hopper_zero_counter",
+                       .threads = 32};
+    c->counter = rapt_reserve(&choice->workspace, sizeof(uint32_t));
+}
+
+rapt_status rapt_hopper_choose_forward(const rapt_problem *p, rapt_settings *settings,
+                                       rapt_choice *choice) {
+    forward_config *c = (forward_config *)choice->config;
+    forward_shape *shape = &c->shape;
+    rapt_status status = RAPT_OK;
+    bool fp8 = p->q.type == RAPT_E4M3;
+    RAPT_TRY(rapt_hopper_choose_tiling(choice, p, settings, shape));
+    int most_shift = rapt_hopper_widest_pack_shift(p);
+    c->pack_shift = rapt_hopper_setting(settings, "pack_shift", most_shift, 0, most_shift, &status);
+    c->section_bytes = rapt_hopper_setting(settings, "section_mb", 24, 0, 1024, &status) << 20;
+    c->counted = rapt_hopper_setting(settings, "counted", rapt_hopper_uneven(p), 0, 1, &status);
+    if (c->counted) choose_counter(choice, c);
+    c->tile_map = rapt_tile_map_choose(p, choice);
+
+    rapt_variant *v = &choice->variants[FORWARD];
+    define_forward(p, c, v);
+    bool carries = fp8 && !(p->flags & RAPT_FAST_ACCUMULATE);
+    int carry_keys =
+        carries ? rapt_hopper_setting(settings, "carry_keys", 1024, 256, 1 << 20, &status) : 0;
+    rapt_hopper_define(v, "CARRY_STEPS", "a", carry_keys / shape->tile_k);
+    if (fp8) choose_transpose(p, choice, c);
+    return status;
+}
+
+static rapt_status transpose_values(const rapt_choice *choice, const rapt_problem *p,
+                                    void *workspace, void *stream, hopper_map *map) {
+    const forward_config *c = config_of(choice);
+    transpose_arguments a = {*p, (uint8_t *)workspace + c->transposed,
+                             (int)rapt_hopper_blocks(p, true, c->shape.tile_k), c->shape.tile_k};
+    uint64_t block_bytes = (uint64_t)p->dim_v * c->shape.tile_k;
+    uint64_t head_bytes = block_bytes * (uint64_t)a.block_count;
+    rapt_tensor_map_shape shape = {
+        .base = a.blocks,
+        .element_bytes = 1,
+        .rank = 5,
+        .extent = {c->shape.tile_k, (uint64_t)p->dim_v, (uint64_t)a.block_count,
+                   (uint64_t)p->heads_kv, 1},
+        .stride_bytes = {0, c->shape.tile_k, block_bytes, head_bytes, head_bytes},
+        .box = {HOPPER_PANEL_BYTES, (uint32_t)p->dim_v, 1, 1, 1},
+        .swizzle_bytes = HOPPER_PANEL_BYTES,
+        .promotion_bytes = 128,
+    };
+    RAPT_TRY(rapt_tensor_map_encode(&shape, map));
+    rapt_launch launch = {a.block_count * p->heads_kv, 0, true, &a, sizeof a};
+    return rapt_gpu_launch(choice->kernels[TRANSPOSE], &launch, stream);
+}
+
+/* A tile's keys start as late as they can, which saves a step on windows. */
+static void place_keys(const forward_config *c, const rapt_problem *p, forward_arguments *a) {
+    int tile_k = c->shape.tile_k;
+    a->piece_keys = tile_k;
+    a->key_alignment = c->shape.element_bytes == 1 ? tile_k : 16;
+    if (p->page_table) {
+        a->piece_keys = p->keys.starts ? 1 : (int)rapt_hopper_common_divisor(p->page_size, tile_k);
+        if (a->key_alignment % a->piece_keys) a->key_alignment = tile_k;
+    }
+    if (p->flags & RAPT_INVARIANT || p->mask.type || p->block_mask.type) a->key_alignment = tile_k;
+}
+
+static hopper_schedule schedule_of(const forward_config *c, const rapt_problem *p, int pack_shift) {
+    hopper_schedule s = {
+        .units = (int)p->heads_q >> pack_shift,
+        .block_tokens = c->shape.consumers * HOPPER_GROUP_ROWS >> pack_shift,
+        .last_block_first = p->window_right < p->window_left,
+        .batch_innermost = rapt_hopper_shares_bias(p),
+    };
+    s.tickets = (int)rapt_hopper_blocks(p, false, s.block_tokens) * s.units;
+    if (rapt_hopper_uneven(p) || s.batch_innermost) {
+        int sharers = s.batch_innermost ? 1 : rapt_group_size(p) >> pack_shift;
+        int64_t tokens =
+            c->section_bytes / ((p->dim_qk + p->dim_v) * c->shape.element_bytes) * sharers;
+        s.section_tokens = tokens < INT32_MAX ? (int)tokens : INT32_MAX;
+    }
+    return s;
+}
+
+static rapt_status start_counter(const rapt_choice *choice, hopper_schedule *schedule,
+                                 void *workspace, void *stream) {
+    schedule->counter = (uint32_t *)((char *)workspace + config_of(choice)->counter);
+    zero_counter_arguments a = {schedule->counter};
+    rapt_launch launch = {1, 0, true, &a, sizeof a};
+    return rapt_gpu_launch(choice->kernels[ZERO_COUNTER], &launch, stream);
+}
+
+static rapt_status run_columns(const rapt_choice *choice, const rapt_problem *p, void *workspace,
+                               void *stream) {
+    const forward_config *c = config_of(choice);
+    forward_arguments a = {.p = *p};
+    a.pack_shift = p->q.stride[RAPT_HEAD_AXIS] ? c->pack_shift : 0;
+    a.schedule = schedule_of(c, p, a.pack_shift);
+    place_keys(c, p, &a);
+
+    int heads = 1 << a.pack_shift;
+    RAPT_TRY(rapt_hopper_map(rapt_hopper_queries(p, &p->q, p->dim_qk), heads,
+                             HOPPER_GROUP_ROWS / heads, &a.q, &a.q_axes));
+    RAPT_TRY(
+        rapt_hopper_map(rapt_hopper_keys(p, &p->k, p->dim_qk), 1, a.piece_keys, &a.k, &a.k_axes));
+    if (c->shape.staged_out) {
+        RAPT_TRY(rapt_hopper_map(rapt_hopper_queries(p, &p->out, p->dim_v), heads,
+                                 HOPPER_WARP_ROWS / heads, &a.out, &a.out_axes));
+    }
+    if (c->shape.staged_bias) {
+        RAPT_TRY(rapt_hopper_map(rapt_hopper_queries(p, &p->bias, p->len_k), 1,
+                                 c->shape.consumers * HOPPER_GROUP_ROWS, &a.bias, &a.bias_axes));
+    }
+    if (c->shape.element_bytes == 1) {
+        RAPT_TRY(transpose_values(choice, p, workspace, stream, &a.v));
+    } else {
+        RAPT_TRY(rapt_hopper_map(rapt_hopper_keys(p, &p->v, p->dim_v), 1, a.piece_keys, &a.v,
+                                 &a.v_axes));
+    }
+    RAPT_TRY(rapt_tile_map_run(choice, c->tile_map, p, workspace, stream, &a.tile_map));
+
+    rapt_launch launch = {rapt_min(rapt_hopper_processors(choice, p), a.schedule.tickets), 0, true,
+                          &a, sizeof a};
+    if (c->counted && a.schedule.tickets > launch.blocks) {
+        RAPT_TRY(start_counter(choice, &a.schedule, workspace, stream));
+    }
+    return rapt_gpu_launch(choice->kernels[FORWARD], &launch, stream);
+}
+
+/* Each launch makes all the scores, and as many columns of the output as its registers hold. */
+rapt_status rapt_hopper_run_forward(const rapt_choice *choice, const rapt_problem *p,
+                                    void *workspace, void *stream) {
+    int width = config_of(choice)->shape.dim_v;
+    if (p->dim_v <= width) return run_columns(choice, p, workspace, stream);
+    rapt_problem half = *p;
+    half.dim_v = width;
+    RAPT_TRY(run_columns(choice, &half, workspace, stream));
+    half.dim_v = p->dim_v - width;
+    half.v.data = (char *)p->v.data + (size_t)width * rapt_type_size(p->v.type);
+    half.out.data = (char *)p->out.data + (size_t)width * rapt_type_size(p->out.type);
+    return run_columns(choice, &half, workspace, stream);
+}

@@ -1,0 +1,176 @@
+#include "gpu/families/hopper/tiling.h"
+
+#include "core/tensors.h"
+
+/* The fewest that a consumer needs besides its tile's. */
+#define WORKING_REGISTERS 28
+
+/* Options that look at one head for a whole tile rule out packing. */
+int rapt_hopper_widest_pack_shift(const rapt_problem *p) {
+    if (p->dropout != 0.0f || p->bias.type || p->mask.type || p->block_mask.type ||
+        p->max_logit.type) {
+        return 0;
+    }
+    return __builtin_ctz((unsigned)rapt_group_size(p) | HOPPER_WARP_ROWS);
+}
+
+static bool fits(const rapt_choice *choice, forward_shape shape) {
+    return forward_layout_of(shape).total <= choice->target.shared_bytes;
+}
+
+/* With too few registers ptxas serialises the products, or gives up: one product's sum must also
+ * fit the share that every thread starts with. */
+static bool registers_hold(forward_shape s, int consumers, int tile_k) {
+    int held = FORWARD_TILE_REGISTERS(s.dim_v, tile_k, s.element_bytes);
+    int starting = 512 / (consumers + 1) / 8 * 8;
+    return held + WORKING_REGISTERS <= FORWARD_MOST_REGISTERS(consumers) &&
+           rapt_max(s.dim_v, tile_k) / 2 + WORKING_REGISTERS <= starting;
+}
+
+/* What takes a consumer's time and registers. Only the first four have been timed. */
+typedef enum score_kind { PLAIN, FP8, BIASED, DROPPED, OTHER } score_kind;
+
+/* A way to tile heads whose two dims add up to `least_dims` or more, with neither over `widest`.
+ * `rate` is its speed over long rows, and a tile costs as much again as `overhead` more keys. Both
+ * are fitted to timings on an H100, and only rank tilings of one kind. */
+typedef struct tiling {
+    score_kind kind;
+    int least_dims, widest, consumers, tile_k, turns;
+    double rate, overhead;
+} tiling;
+
+/* Narrow heads and fp8 are limited by the softmax, which more consumers keep busier. At head dim
+ * 128 the tensor cores set the consumers apart without turns. Shorter steps pad short rows less. */
+static const tiling tilings[] = {
+    {PLAIN, 0, 64, 3, 128, 1, 650, 230},   {PLAIN, 0, 80, 4, 64, 1, 600, 135},
+    {PLAIN, 0, 80, 4, 48, 1, 560, 120},    {PLAIN, 160, 96, 3, 96, 1, 590, 230},
+    {PLAIN, 0, 96, 2, 128, 1, 490, 180},   {PLAIN, 208, 128, 2, 128, 0, 817, 170},
+    {PLAIN, 208, 128, 2, 96, 0, 798, 185}, {PLAIN, 400, 256, 2, 80, 1, 850, 200},
+    {PLAIN, 400, 256, 2, 64, 1, 835, 200}, {FP8, 0, 64, 3, 128, 1, 1140, 300},
+    {FP8, 0, 128, 3, 96, 1, 1060, 300},    {FP8, 0, 128, 2, 128, 1, 1000, 330},
+    {BIASED, 0, 64, 4, 64, 1, 480, 200},   {BIASED, 0, 64, 2, 128, 1, 410, 180},
+    {DROPPED, 0, 64, 3, 96, 1, 310, 150},  {DROPPED, 0, 64, 2, 128, 1, 270, 120},
+};
+
+static score_kind kind_of(const rapt_problem *p) {
+    bool fp8 = p->q.type == RAPT_E4M3;
+    if (p->mask.type || p->block_mask.type || (fp8 && p->max_logit.type)) return OTHER;
+    if (p->dropout != 0.0f) return p->bias.type ? OTHER : DROPPED;
+    if (!p->bias.type) return fp8 ? FP8 : PLAIN;
+    /* Invariant bits must not depend on the bias's layout. */
+    return rapt_hopper_stages_bias(p) && !(p->flags & RAPT_INVARIANT) ? BIASED : OTHER;
+}
+
+/* The keys that a tile of `tokens` steps through, on average. */
+static int64_t stepped_keys(const rapt_problem *p, int tokens, int tile_k) {
+    int64_t queries = rapt_hopper_typical_length(p, &p->queries, p->len_q);
+    int64_t keys = rapt_hopper_typical_length(p, &p->keys, p->len_k);
+    int64_t seen = rapt_hopper_reach(p, keys);
+    if (seen < keys) return rapt_hopper_round(seen + tokens - 1, tile_k);
+    if (p->window_right != 0 || queries > keys || queries <= tokens)
+        return rapt_hopper_round(keys, tile_k);
+    return keys + (tokens - queries + tile_k - rapt_hopper_common_divisor(tokens, tile_k)) / 2;
+}
+
+static double tiling_time(const rapt_choice *choice, const rapt_problem *p, const tiling *t) {
+    int shift = rapt_hopper_widest_pack_shift(p);
+    int tokens = t->consumers * HOPPER_GROUP_ROWS >> shift;
+    int64_t tiles = rapt_hopper_blocks(p, false, tokens) * (p->heads_q >> shift);
+    int processors = rapt_hopper_processors(choice, p);
+    int64_t whole_waves = (tiles + processors - 1) / processors;
+    double waves = rapt_hopper_uneven(p) && whole_waves > 1 ? (double)tiles / processors + 0.5
+                                                            : (double)whole_waves;
+    return waves * t->consumers * ((double)stepped_keys(p, tokens, t->tile_k) + t->overhead) /
+           t->rate;
+}
+
+static const tiling *fastest_tiling(const rapt_choice *choice, const rapt_problem *p,
+                                    forward_shape shape) {
+    score_kind kind = kind_of(p);
+    const tiling *best = NULL;
+    double least = 0.0;
+    for (const tiling *t = tilings; t < tilings + sizeof tilings / sizeof *tilings; t++) {
+        if (t->kind != kind || shape.dim_qk + shape.dim_v < t->least_dims ||
+            rapt_max(shape.dim_qk, shape.dim_v) > t->widest ||
+            !registers_hold(shape, t->consumers, t->tile_k))
+            continue;
+        /* Invariant bits depend on the tile of keys, so it must not depend on the lengths. */
+        if (p->flags & RAPT_INVARIANT) return t;
+        double time = tiling_time(choice, p, t);
+        if (best && time >= least) continue;
+        best = t;
+        least = time;
+    }
+    return best;
+}
+
+/* The longest step of two consumers that registers and shared memory hold. */
+static int longest_step(const rapt_choice *choice, const rapt_problem *p, forward_shape shape) {
+    int both = shape.dim_qk + shape.dim_v;
+    shape.tile_k = 128;
+    if (shape.element_bytes == 1) return shape.tile_k;
+    if (both > 320 || shape.dim_v > 128) shape.tile_k = 96;
+    if (both > 384 || shape.dim_v > 192) shape.tile_k = 80;
+    if (rapt_max(shape.dim_qk, shape.dim_v) > 128 && kind_of(p) != PLAIN) shape.tile_k = 64;
+    shape.consumers = shape.stages = 2;
+    shape.q_buffers = 1;
+    while (shape.tile_k > 16 && !fits(choice, shape)) shape.tile_k -= 16;
+    return shape.tile_k;
+}
+
+static rapt_status check_tile(forward_shape s) {
+    int key_step = 32 / s.element_bytes;
+    if (s.tile_k % key_step) {
+        return rapt_fail(RAPT_UNSUPPORTED,
+                         "kernels sets tile_k=%d, but here it must be a multiple of %d", s.tile_k,
+                         key_step);
+    }
+    if (registers_hold(s, s.consumers, s.tile_k)) return RAPT_OK;
+    return rapt_fail(RAPT_UNSUPPORTED,
+                     "kernels sets consumers=%d and tile_k=%d, which need too many registers here",
+                     s.consumers, s.tile_k);
+}
+
+/* Spends what shared memory is left, the most useful buffers first. */
+static void choose_buffers(const rapt_choice *choice, const rapt_problem *p,
+                           rapt_settings *settings, forward_shape *shape, rapt_status *status) {
+    struct {
+        int *count;
+        const char *name;
+        int low, high, wanted;
+    } buffers[] = {
+        {&shape->staged_bias, "staged_bias", 0, rapt_hopper_stages_bias(p), 1},
+        {&shape->staged_out, "staged_out", 0, p->out.type != RAPT_F32, 1},
+        {&shape->q_buffers, "q_buffers", 1, FORWARD_MAX_Q_BUFFERS, 2},
+        {&shape->stages, "stages", 2, 8, 4},
+    };
+    const int kinds = sizeof buffers / sizeof *buffers;
+    for (int i = 0; i < kinds; i++) *buffers[i].count = buffers[i].low;
+    for (int i = 0; i < kinds; i++) {
+        int *count = buffers[i].count;
+        *count = rapt_min(buffers[i].wanted, buffers[i].high);
+        while (*count > buffers[i].low && !fits(choice, *shape)) --*count;
+        *count = rapt_hopper_setting(settings, buffers[i].name, *count, buffers[i].low,
+                                     buffers[i].high, status);
+    }
+}
+
+rapt_status rapt_hopper_choose_tiling(const rapt_choice *choice, const rapt_problem *p,
+                                      rapt_settings *settings, forward_shape *shape) {
+    rapt_status status = RAPT_OK;
+    shape->element_bytes = rapt_type_size(p->q.type);
+    shape->dim_qk = rapt_hopper_round(p->dim_qk, 32 / shape->element_bytes);
+    shape->dim_v =
+        p->dim_v > RAPT_HOPPER_MAX_DIM ? rapt_hopper_round(p->dim_v, 16) / 2 : (int)p->dim_v;
+
+    const tiling untimed = {.consumers = 2, .tile_k = longest_step(choice, p, *shape), .turns = 1};
+    const tiling *t = fastest_tiling(choice, p, *shape);
+    if (!t) t = &untimed;
+    shape->consumers = rapt_hopper_setting(settings, "consumers", t->consumers, 2, 4, &status);
+    shape->tile_k = rapt_hopper_setting(settings, "tile_k", t->tile_k, 16, 256, &status);
+    shape->turns = rapt_hopper_setting(settings, "turns", t->turns, 0, 1, &status);
+    RAPT_TRY(status);
+    RAPT_TRY(check_tile(*shape));
+    choose_buffers(choice, p, settings, shape, &status);
+    return status;
+}

@@ -1,0 +1,213 @@
+/* Forward. A block owns TILE_ROWS queries of one head and SLICE_V dims of their output, and each
+ * warp 16 x ROW_BLOCKS of those rows. Every thread loads.
+ *
+ * Shared memory (shape.h) holds Q, one tile of K, one of V, and that tile's bias, mask and dropout
+ * cells. A step has two barriers. After the first, K has arrived and V is free: V and the rest load
+ * while Q K^T runs. After the second, they have arrived and K is free: the next K loads while the
+ * softmax and P V run.
+ *
+ * A row's arithmetic depends on nothing but its own scores, in key tiles that count from the start
+ * of its sequence, so every call is batch-invariant. Splits take those tiles in turn. */
+#include "gpu/families/portable/device/product.h"
+#include "gpu/families/portable/device/scores.h"
+#include "gpu/families/portable/device/store.h"
+
+#define SLICES (DIM_V / SLICE_V)
+#define OUT_BLOCKS (SLICE_V / 16)
+
+/* A row keeps its reference until a score passes it by this much, so few steps rescale. */
+#define SLACK (PARTS > 1 ? 0.0f : 5.5f)
+
+typedef struct row_state {
+    float reference;
+    float sum, peak; /* over this lane's columns */
+} row_state;
+
+RAPT_INLINE bool is_huge(float reference) {
+    return rapt_abs(reference) > RAPT_HUGE_SCORE && reference != -RAPT_INFINITY;
+}
+
+/* Raises the references that have fallen behind. Returns whether the warp has a huge one. */
+RAPT_INLINE bool follow_maximum(row_state *rows, rapt_sum *out, rapt_sum *s, float scale,
+                                bool huge) {
+    float top[OWN_ROWS];
+    bool rises = false;
+    RAPT_EACH (y, OWN_ROWS) {
+        top[y] = *score(s, y, 0);
+        RAPT_EACH (x, OWN_COLUMNS - 1) top[y] = rapt_maximum(top[y], *score(s, y, x + 1));
+        top[y] = rapt_rounded_product(top[y], scale);
+        if (MAX_LOGIT) rows[y].peak = rapt_maximum(rows[y].peak, top[y]);
+        rises |= top[y] > rows[y].reference + SLACK;
+    }
+    if (!rapt_any(rises)) return huge;
+    RAPT_EACH (y, OWN_ROWS) {
+        float highest = rapt_row_max(top[y]);
+        float shrink = 1.0f;
+        if (highest > rows[y].reference + SLACK) {
+            shrink = rapt_exp(rows[y].reference - highest);
+            rows[y].reference = highest;
+        }
+        rows[y].sum = rapt_rounded_product(rows[y].sum, shrink);
+        scale_row(out, OUT_BLOCKS, y, shrink);
+        huge |= is_huge(rows[y].reference);
+    }
+    return rapt_any(huge);
+}
+
+/* Turns scores, which still lack `scale`, into exp(score - reference), and adds them up. */
+RAPT_INLINE void exponentiate(row_state *rows, rapt_sum *s, float scale, bool huge) {
+    float slope[OWN_ROWS];
+    float offset[OWN_ROWS];
+    RAPT_EACH (y, OWN_ROWS) {
+        slope[y] = scale * RAPT_LOG2E;
+        offset[y] = rows[y].reference == -RAPT_INFINITY ? 0.0f : -RAPT_LOG2E * rows[y].reference;
+    }
+    if (PARTS > 1 || huge) {
+        RAPT_EACH (y, OWN_ROWS) {
+            bool exact =
+                PARTS > 1 ? rows[y].reference != -RAPT_INFINITY : is_huge(rows[y].reference);
+            float times = exact ? scale : 1.0f;
+            float less = exact ? rows[y].reference : 0.0f;
+            RAPT_EACH (x, OWN_COLUMNS)
+                *score(s, y, x) = rapt_rounded_product(*score(s, y, x), times) - less;
+            slope[y] = exact ? RAPT_LOG2E : slope[y];
+            offset[y] = exact ? 0.0f : offset[y];
+        }
+    }
+    RAPT_EACH (x, OWN_COLUMNS) {
+        RAPT_EACH (y, OWN_ROWS) {
+            *score(s, y, x) = rapt_exp2(rapt_fma(*score(s, y, x), slope[y], offset[y]));
+            rows[y].sum += *score(s, y, x);
+        }
+    }
+}
+
+/* Adds qv.v to scores that are already scaled. */
+RAPT_INLINE void add_latent(const rapt_problem *p, const work *w, const source *v, step at,
+                            rapt_sum *s) {
+    source qv = query_source(w, &p->qv, Q_TYPE, p->dim_v, w->head);
+    float scale = rapt_latent_scale(p, w->batch, w->head / rapt_group_size(p));
+    rapt_sum dots[SCORE_BLOCKS];
+    clear_sums(dots, SCORE_BLOCKS);
+    stream_dots(p, dots, &qv, w->row, v, at.column);
+    RAPT_EACH (y, OWN_ROWS) {
+        RAPT_EACH (x, OWN_COLUMNS)
+            *score(s, y, x) = rapt_fma(*score(dots, y, x), scale, *score(s, y, x));
+    }
+}
+
+RAPT_INLINE void report_peak(const rapt_problem *p, const work *w, const row_state *rows) {
+    float peak = -RAPT_INFINITY;
+    RAPT_EACH (y, OWN_ROWS) {
+        if (w->row + own_row(y) < w->queries.length) peak = rapt_maximum(peak, rows[y].peak);
+    }
+    peak = rapt_lanes_max(peak, RAPT_LANES);
+    int64_t at = rapt_row_offset(&p->max_logit, w->batch, 0, w->head);
+    if (rapt_lane() == 0) rapt_atomic_max((float *)p->max_logit.data + at, peak);
+}
+
+RAPT_INLINE void write_results(const rapt_portable_arguments *a, const work *w,
+                               const row_state *rows, rapt_sum *out) {
+    const rapt_problem *p = &a->problem;
+    int dim = w->part % SLICES * SLICE_V;
+    int head = SPLIT ? w->head * a->splits + w->part / SLICES : w->head;
+    head_terms terms = head_terms_of(p, w);
+    RAPT_EACH (y, OWN_ROWS) {
+        float sum = rapt_row_total(rows[y].sum);
+        int row = w->row + own_row(y);
+        int token = w->queries.start + row;
+        bool saves = dim == 0 && rapt_lane_column() == 0 && row < w->queries.length;
+        if (!SPLIT) {
+            rapt_row_result result = finish_output(terms, rows[y].reference, sum);
+            scale_row(out, OUT_BLOCKS, y, result.gain);
+            if (saves) rapt_save_row(p, w->batch, token, head, result.stats);
+        } else if (saves) {
+            float *pair = (float *)a->part_stats.data +
+                          rapt_row_offset(&a->part_stats, w->batch, token, head);
+            pair[0] = rows[y].reference;
+            pair[1] = sum;
+        }
+    }
+    store_sums(destination_of(SPLIT ? &a->parts : &p->out, w, head, p->dim_v, dim), out,
+               OUT_BLOCKS);
+}
+
+RAPT_INLINE void forward(const rapt_portable_arguments *a) {
+    const rapt_problem *p = &a->problem;
+    int splits = SPLIT ? a->splits : 1;
+    work w = find_work(a, false, TILE_ROWS, SLICES * splits);
+    if (w.idle) return;
+    int dim = w.part % SLICES * SLICE_V;
+    int split = w.part / SLICES;
+
+    int kv_head = rapt_uniform(w.head / rapt_group_size(p));
+    source q = query_source(&w, &p->q, Q_TYPE, p->dim_qk, w.head);
+    source k = key_source(p, &w, &p->k, p->dim_qk, kv_head);
+    source v = key_source(p, &w, &p->v, p->dim_v, kv_head);
+    rapt_portable_map map = shared_map();
+    panel q_panel = panel_of(map.rows_qk, TILE_ROWS, DIM_QK);
+    panel k_panel = panel_of(map.columns_qk, TILE_COLUMNS, DIM_QK);
+    panel v_panel = panel_of(map.columns_v, TILE_COLUMNS, SLICE_V);
+    if (!CHUNK) load_panel(p, q_panel, &q, w.row, 0);
+
+    sight seen = sight_of(p, &w);
+    int stride = splits * TILE_COLUMNS;
+    step at = {w.head, seen.any.begin / stride * stride + split * TILE_COLUMNS, false};
+    if (SPLIT && at.column + TILE_COLUMNS <= seen.any.begin) at.column += stride;
+    at = skip_hidden(a, &w, at, stride, seen.any.end);
+    if (!CHUNK && at.column < seen.any.end) load_panel(p, k_panel, &k, at.column, 0);
+
+    stage_intervals(&w, &seen);
+    const coordinates *parked = park(&w, &seen);
+    float scale = rapt_is_fp8(KV_TYPE) ? rapt_score_scale(p, w.batch, kv_head) : p->scale;
+    bool huge = false;
+    row_state rows[OWN_ROWS];
+    RAPT_EACH (y, OWN_ROWS) {
+        rows[y].reference = rows[y].peak = -RAPT_INFINITY;
+        rows[y].sum = 0.0f;
+    }
+    rapt_sum out[ROW_BLOCKS * OUT_BLOCKS];
+    clear_sums(out, ROW_BLOCKS * OUT_BLOCKS);
+    factor held[HELD(DIM_QK)];
+    if (HOLD) {
+        await_loads();
+        hold_rows(held, q_panel);
+    }
+
+    while (at.column < seen.any.end) {
+        float unapplied = 1.0f;
+        rapt_sum s[SCORE_BLOCKS];
+        clear_sums(s, SCORE_BLOCKS);
+        if (CHUNK) {
+            stream_dots(p, s, &q, w.row, &k, at.column);
+            unapplied = apply_scale(s, scale);
+            if (LATENT) add_latent(p, &w, &v, at, s);
+        } else {
+            await_loads();
+        }
+        load_panel(p, v_panel, &v, at.column, dim);
+        stage_bias(p, &w, at, 0);
+        stage_filters(p, &w, at, 0);
+        step next = {w.head, at.column + stride, false};
+        next = skip_hidden(a, &w, next, stride, seen.any.end);
+        if (!CHUNK) add_dots(s, q_panel, held, k_panel);
+
+        await_loads();
+        if (!CHUNK && next.column < seen.any.end) load_panel(p, k_panel, &k, next.column, 0);
+        rapt_sum slopes[SCORE_BLOCKS];
+        if (!CHUNK) unapplied = apply_scale(s, scale);
+        modify_scores(p, &w, &parked->seen, at, 0, s, slopes);
+        hide_scores(&parked->seen, at, 0, s);
+        huge = follow_maximum(rows, out, s, unapplied, huge);
+        exponentiate(rows, s, unapplied, huge);
+        if (DROPOUT) drop(s, &w, at, 0);
+        multiply_scores(out, OUT_BLOCKS, s, columns_from(v_panel, 0));
+        at = next;
+    }
+
+    await_loads();
+    if (MAX_LOGIT) report_peak(p, &parked->w, rows);
+    write_results(a, &parked->w, rows, out);
+}
+
+RAPT_KERNEL(forward, rapt_portable_arguments, THREADS, OCCUPANCY)

@@ -1,0 +1,131 @@
+/* What the backward kernels share: recomputing a tile's probabilities and its scores' gradient. */
+#ifndef RAPT_PORTABLE_GRADIENT_H
+#define RAPT_PORTABLE_GRADIENT_H
+
+#include "gpu/families/portable/device/product.h"
+#include "gpu/families/portable/device/scores.h"
+
+/* The rows or the columns of a tile: q and dO, or k and v. */
+typedef struct side {
+    source qk, v;
+} side;
+
+typedef struct panels {
+    panel qk, v;
+} panels;
+
+RAPT_INLINE side side_of(const rapt_problem *p, const work *w, bool keys, int head) {
+    side made;
+    if (keys) {
+        int kv_head = KEY_ROWS ? w->head : head / rapt_group_size(p);
+        made.qk = key_source(p, w, &p->k, p->dim_qk, kv_head);
+        made.v = key_source(p, w, &p->v, p->dim_v, kv_head);
+    } else {
+        made.qk = query_source(w, &p->q, Q_TYPE, p->dim_qk, head);
+        made.v = query_source(w, &p->d_out, D_OUT_TYPE, p->dim_v, head);
+    }
+    return made;
+}
+
+RAPT_INLINE panels row_panels(void) {
+    panels made = {panel_of(shared_map().rows_qk, TILE_ROWS, DIM_QK),
+                   panel_of(shared_map().rows_v, TILE_ROWS, DIM_V)};
+    return made;
+}
+
+RAPT_INLINE panels column_panels(int stage) {
+    panels made = {panel_of(shared_map().columns_qk + stage, TILE_COLUMNS, CHUNK ? CHUNK : DIM_QK),
+                   panel_of(shared_map().columns_v + stage, TILE_COLUMNS, CHUNK ? SLICE_V : DIM_V)};
+    return made;
+}
+
+RAPT_INLINE void load_side(const rapt_problem *p, panels to, side from, int first_row, int dim) {
+    load_panel(p, to.qk, &from.qk, first_row, dim);
+    load_panel(p, to.v, &from.v, first_row, dim);
+}
+
+RAPT_INLINE void stage_terms(const rapt_portable_arguments *a, const work *w, step at, int stage) {
+    RAPT_EACH (pass, rapt_ceil_div(TILE_QUERIES, THREADS)) {
+        int i = pass * THREADS + rapt_thread();
+        int query = first_query(w, at) + i;
+        if (i >= TILE_QUERIES) continue;
+        rapt_copy_async(shared_map().terms + stage + i * (int)sizeof(rapt_row_terms),
+                        terms_at(a, w->batch, at.head, w->queries.start + query),
+                        inside(w->queries, query));
+    }
+}
+
+/* Both of a tile's products, for heads too wide to keep. It ends with a barrier. */
+RAPT_INLINE void stream_tile(const rapt_problem *p, const work *w, step at, rapt_sum *s,
+                             rapt_sum *d) {
+    side rows = side_of(p, w, KEY_ROWS, at.head);
+    side columns = side_of(p, w, !KEY_ROWS, at.head);
+    stream_dots(p, s, &rows.qk, w->row, &columns.qk, at.column);
+    stream_dots(p, d, &rows.v, w->row, &columns.v, at.column);
+    rapt_barrier();
+}
+
+RAPT_INLINE const rapt_row_terms *staged_terms(int stage) {
+    return (const rapt_row_terms *)rapt_shared(shared_map().terms + stage);
+}
+
+RAPT_INLINE bool has_huge_row(const rapt_row_terms *terms) {
+    bool huge = false;
+    RAPT_EACH (pass, rapt_ceil_div(TILE_QUERIES, RAPT_LANES)) {
+        float reference = terms[(pass * RAPT_LANES + rapt_lane()) % TILE_QUERIES].reference;
+        huge |= rapt_abs(reference) > RAPT_HUGE_SCORE && reference != RAPT_INFINITY;
+    }
+    return rapt_any(huge);
+}
+
+/* Scores on their way to probabilities: exp2 of each times `slope`, plus its row's exponent unless
+ * that is `included`. */
+typedef struct exponents {
+    float slope;
+    bool included;
+} exponents;
+
+/* All the steps that branch. What follows is straight code, where the compiler can overlap the
+ * exponentials with the product dO.v. `cap_slopes` gets the softcap's derivative. */
+RAPT_INLINE exponents rescore(const rapt_problem *p, const work *w, const sight *seen, step at,
+                              int stage, rapt_sum *s, rapt_sum *cap_slopes) {
+    const rapt_row_terms *terms = staged_terms(stage);
+    float scale = apply_scale(s, p->scale);
+    modify_scores(p, w, seen, at, stage, s, cap_slopes);
+    hide_scores(seen, at, stage, s);
+    exponents e = {scale * RAPT_LOG2E, PARTS > 1 || has_huge_row(terms)};
+    if (!e.included) return e;
+    RAPT_EACH (x, OWN_COLUMNS) {
+        RAPT_EACH (y, OWN_ROWS) {
+            const rapt_row_terms *row = &terms[own_query(y, x)];
+            rapt_row_stats stats = {row->reference, row->log_sum};
+            *score(s, y, x) =
+                rapt_log_probability(rapt_rounded_product(*score(s, y, x), scale), stats);
+        }
+    }
+    e.slope = RAPT_LOG2E;
+    return e;
+}
+
+/* Takes rescore's results, and dO.v in `d`. Leaves in `s` the probabilities that dropout keeps,
+ * without its gain, and in `d` the scores' gradient, times `cap_slopes` unless that is null. */
+RAPT_INLINE void differentiate(const rapt_problem *p, const work *w, step at, int stage,
+                               exponents e, rapt_sum *s, rapt_sum *d, rapt_sum *cap_slopes) {
+    const rapt_row_terms *terms = staged_terms(stage);
+    if (DROPOUT) drop(d, w, at, stage);
+    float gain = DROPOUT ? rapt_dropout_gain(p) : 1.0f;
+    RAPT_EACH (x, OWN_COLUMNS) {
+        RAPT_EACH (y, OWN_ROWS) {
+            rapt_row_terms row = terms[own_query(y, x)];
+            float prob =
+                rapt_exp2(rapt_fma(*score(s, y, x), e.slope, e.included ? 0.0f : row.exponent));
+            float gradient = rapt_score_gradient(prob, *score(d, y, x) * gain, row.delta);
+            *score(s, y, x) = prob;
+            *score(d, y, x) =
+                SOFTCAP && cap_slopes ? gradient * *score(cap_slopes, y, x) : gradient;
+        }
+    }
+    if (DROPOUT && KEY_ROWS) drop(s, w, at, stage);
+}
+
+#endif

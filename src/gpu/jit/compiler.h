@@ -1,0 +1,47 @@
+/* The run-time compilers: NVRTC for NVIDIA and clang for AMD. Neither needs a GPU. */
+#ifndef RAPT_GPU_COMPILER_H
+#define RAPT_GPU_COMPILER_H
+
+#include "gpu/jit/recipe.h"
+
+/* Starts zeroed, and is freed by rapt_binary_free whatever happened to it. */
+typedef struct rapt_binary {
+    char *code;
+    size_t size;
+    int least_driver; /* the oldest major version of the driver that loads it; 0 for any */
+    char *report;     /* what the compiler printed; may be null */
+} rapt_binary;
+
+/* What a kernel takes, by its compiler's report. */
+typedef struct rapt_usage {
+    int registers; /* 0 if the report does not say */
+    int spilled_bytes, stack_bytes;
+    bool slowed; /* the assembler warned of lost speed, such as a serialised wgmma */
+} rapt_usage;
+
+typedef struct rapt_compiler {
+    const char *const *options; /* for every kernel, ending with null */
+    const char *line_option;    /* adds line numbers for profilers */
+    /* Searches on the first call. The texts last as long as the process. */
+    rapt_status (*find)(const char **version, const char **path);
+    /* Needs `find` to have succeeded. Any number of threads may compile at once. */
+    rapt_status (*compile)(const rapt_recipe *recipe, rapt_binary *binary);
+    rapt_usage (*usage)(const char *report);
+} rapt_compiler;
+
+extern const rapt_compiler rapt_nvrtc, rapt_amd_clang;
+
+const rapt_compiler *rapt_compiler_of(rapt_device device);
+void rapt_binary_free(rapt_binary *binary);
+
+/* For the compilers themselves. */
+rapt_status rapt_compile_failure(const rapt_recipe *recipe, const char *report);
+/* The largest number that comes right after, or right before, `label` in a report; else 0. */
+int rapt_number_after(const char *report, const char *label);
+int rapt_number_before(const char *report, const char *label);
+
+/* Calls `visit` with each folder of Python packages that this process has loaded code from, then
+ * with those of the active environment, until it returns true. */
+bool rapt_visit_package_folders(bool (*visit)(const char *folder));
+
+#endif

@@ -1,0 +1,174 @@
+/* Finds the NVRTC that PyTorch or a toolkit brought, and compiles with it. */
+#include "gpu/driver/cuda_api.h"
+#include "gpu/driver/symbols.h"
+#include "gpu/jit/compiler.h"
+
+#include <limits.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#define OLDEST_MAJOR 12
+#define NEWEST_MAJOR 13
+
+typedef struct nvrtc_api {
+    RAPT_NVRTC_FUNCTIONS(RAPT_FUNCTION_POINTER)
+} nvrtc_api;
+
+static nvrtc_api nv;
+static pthread_once_t searched = PTHREAD_ONCE_INIT;
+static int usable_major; /* a driver cannot load what a later major version compiles */
+static int found_major;
+static bool has_own_cache;
+static char version[64], path[PATH_MAX], absence[PATH_MAX + 256];
+
+/* NVRTC opens its second half by name alone, which fails outside the loader's search path. */
+static void open_builtins(int major, int minor) {
+    const char *slash = strrchr(path, '/');
+    if (!slash) return;
+    char builtins[PATH_MAX + 64];
+    snprintf(builtins, sizeof builtins, "%.*s/libnvrtc-builtins.so.%d.%d", (int)(slash - path),
+             path, major, minor);
+    dlopen(builtins, RTLD_NOW | RTLD_LOCAL);
+}
+
+static bool open_file(const char *file, int flags) {
+    void *library = dlopen(file, RTLD_NOW | RTLD_LOCAL | flags);
+    if (!library) return false;
+    nvrtc_api *api = &nv;
+    const char *missing = NULL;
+    RAPT_NVRTC_FUNCTIONS(RAPT_FIND_FUNCTION)
+    int major, minor;
+    if (missing || nv.nvrtcVersion(&major, &minor) || major < OLDEST_MAJOR) {
+        dlclose(library);
+        return false;
+    }
+    Dl_info loaded;
+    snprintf(path, sizeof path, "%s",
+             dladdr(dlsym(library, "nvrtcVersion"), &loaded) ? loaded.dli_fname : file);
+    open_builtins(major, minor);
+    /* NVRTC does not tell its patch level; the file's size tells the releases apart. */
+    struct stat status = {0};
+    stat(path, &status);
+    snprintf(version, sizeof version, "NVRTC %d.%d (%llx)", major, minor,
+             (unsigned long long)status.st_size);
+    found_major = major;
+    has_own_cache = major * 100 + minor >= 1209;
+    return true;
+}
+
+/* `root` and `folder` are both empty to let the loader search. */
+static bool open_in(const char *root, const char *folder, int flags) {
+    for (int major = usable_major; root && major >= OLDEST_MAJOR; major--) {
+        char file[PATH_MAX];
+        snprintf(file, sizeof file, "%s%slibnvrtc.so.%d", root, folder, major);
+        if (open_file(file, flags)) return true;
+    }
+    return false;
+}
+
+static bool open_in_packages(const char *folder) {
+    return open_in(folder, "/nvidia/cu13/lib/", 0) || open_in(folder, "/nvidia/cuda_nvrtc/lib/", 0);
+}
+
+static bool open_in_toolkit(const char *root) {
+    return root && (open_in(root, "/lib64/", 0) || open_in(root, "/lib/", 0));
+}
+
+static void search(void) {
+    const char *named = rapt_variable("RAPT_NVRTC");
+    if (named) {
+        if (open_file(named, 0)) return;
+        snprintf(absence, sizeof absence, "RAPT_NVRTC is %s, which is not NVRTC %d or later", named,
+                 OLDEST_MAJOR);
+        return;
+    }
+    usable_major = rapt_cuda_driver_major();
+    if (usable_major < OLDEST_MAJOR) usable_major = NEWEST_MAJOR;
+    if (open_in("", "", RTLD_NOLOAD) || rapt_visit_package_folders(open_in_packages) ||
+        open_in_toolkit(rapt_variable("CUDA_HOME")) ||
+        open_in_toolkit(rapt_variable("CUDA_PATH")) ||
+        open_in_toolkit(rapt_variable("CONDA_PREFIX")) || open_in("", "", 0) ||
+        open_in_toolkit("/usr/local/cuda")) {
+        return;
+    }
+    snprintf(absence, sizeof absence,
+             "libnvrtc.so.%d was not found: run `pip install nvidia-cuda-nvrtc%s`, or set "
+             "RAPT_NVRTC to its path",
+             usable_major, usable_major == 12 ? "-cu12" : "");
+}
+
+static rapt_status find(const char **found_version, const char **found_path) {
+    pthread_once(&searched, search);
+    if (absence[0]) return rapt_fail(RAPT_NO_COMPILER, "%s", absence);
+    *found_version = version;
+    *found_path = path;
+    return RAPT_OK;
+}
+
+static unsigned run_compiler(struct _nvrtcProgram *program, const rapt_recipe *recipe) {
+    char arch[64];
+    snprintf(arch, sizeof arch, "--gpu-architecture=%s", recipe->arch);
+    const char *options[RAPT_MAX_OPTIONS + 3] = {arch, "--ptxas-options=-v"};
+    int count = 2;
+    /* Its cache would start the GPU, repeat Rapt's own, and drop the assembler's report. */
+    if (has_own_cache) options[count++] = "--no-cache";
+    for (int i = 0; i < recipe->option_count; i++) options[count++] = recipe->options[i];
+    return nv.nvrtcCompileProgram(program, count, options);
+}
+
+static unsigned read_report(struct _nvrtcProgram *program, rapt_binary *binary) {
+    size_t size;
+    unsigned result = nv.nvrtcGetProgramLogSize(program, &size);
+    if (result) return result;
+    binary->report = calloc(size + 1, 1);
+    if (!binary->report) return NVRTC_ERROR_OUT_OF_MEMORY;
+    return nv.nvrtcGetProgramLog(program, binary->report);
+}
+
+static unsigned read_code(struct _nvrtcProgram *program, rapt_binary *binary) {
+    unsigned result = nv.nvrtcGetCUBINSize(program, &binary->size);
+    if (result) return result;
+    binary->least_driver = found_major;
+    binary->code = malloc(binary->size);
+    if (!binary->code) return NVRTC_ERROR_OUT_OF_MEMORY;
+    return nv.nvrtcGetCUBIN(program, binary->code);
+}
+
+static rapt_status compile(const rapt_recipe *recipe, rapt_binary *binary) {
+    const char *texts[RAPT_MAX_SOURCES] = {0}, *names[RAPT_MAX_SOURCES] = {0};
+    for (int i = 0; i < recipe->source_count; i++) {
+        texts[i] = recipe->sources[i]->start;
+        names[i] = recipe->sources[i]->name;
+    }
+    struct _nvrtcProgram *program;
+    unsigned refused = 0;
+    unsigned result = nv.nvrtcCreateProgram(&program, texts[0], names[0], recipe->source_count - 1,
+                                            texts + 1, names + 1);
+    if (!result) {
+        refused = run_compiler(program, recipe);
+        result = read_report(program, binary);
+        if (!result) result = refused ? refused : read_code(program, binary);
+        nv.nvrtcDestroyProgram(&program);
+    }
+    if (!result) return RAPT_OK;
+    if (result == NVRTC_ERROR_OUT_OF_MEMORY) {
+        return rapt_fail(RAPT_OUT_OF_MEMORY, "no memory to compile %s", recipe->name);
+    }
+    bool explained = refused && binary->report && binary->report[0];
+    return rapt_compile_failure(recipe,
+                                explained ? binary->report : nv.nvrtcGetErrorString(result));
+}
+
+static rapt_usage usage(const char *report) {
+    return (rapt_usage){.registers = rapt_number_before(report, " registers"),
+                        .spilled_bytes = rapt_number_before(report, " bytes spill stores"),
+                        .stack_bytes = rapt_number_before(report, " bytes stack frame"),
+                        .slowed = strstr(report, "(C75") != NULL};
+}
+
+static const char *const options[] = {"--std=c++17", "--device-as-default-execution-space",
+                                      "--diag-suppress=177,550", NULL};
+
+const rapt_compiler rapt_nvrtc = {options, "--generate-line-info", find, compile, usage};

@@ -1,0 +1,156 @@
+/* Hopper's warpgroup matrix products, and the arithmetic that goes between them.
+ *
+ * A tile lies in shared memory as panels: each holds 128 bytes of every row, swizzled as TMA does
+ * it, and starts at a multiple of 1024. Register i of a sum, in lane l of a warpgroup's warp w,
+ * holds row 16 w + l / 4 + 8 (i / 2 % 2) and column 8 (i / 4) + 2 (l % 4) + i % 2. */
+#ifndef RAPT_PRIM_HOPPER_MATH_H
+#define RAPT_PRIM_HOPPER_MATH_H
+
+#include "gpu/prim/hopper.h"
+#include "gpu/prim/wgmma_generated.h"
+
+#define RAPT_PANEL_BYTES 128
+
+/* Which of its thread's two rows a register holds, and its column less the thread's first. */
+RAPT_INLINE int rapt_sum_half(int i) {
+    return i >> 1 & 1;
+}
+
+RAPT_INLINE int rapt_sum_column(int i) {
+    return 8 * (i >> 2) + (i & 1);
+}
+
+RAPT_INLINE int rapt_thread_row(int half) {
+    return 16 * (rapt_warp() & 3) + (rapt_lane() >> 2) + 8 * half;
+}
+
+RAPT_INLINE int rapt_thread_column(void) {
+    return 2 * (rapt_lane() & 3);
+}
+
+/* Where the 16-byte unit number `unit` of a row lies in a tile of `rows` rows. */
+RAPT_INLINE int rapt_tile_offset(int rows, int row, int unit) {
+    return ((unit >> 3) * rows + row) * RAPT_PANEL_BYTES + 16 * ((unit ^ row) & 7);
+}
+
+/* The part of a matrix descriptor that varies. Adding n moves it on by 16 n bytes. */
+typedef uint32_t rapt_operand;
+
+/* A tile whose panels have `rows` rows. `offset` may point at any eighth row of it. */
+RAPT_INLINE rapt_operand rapt_operand_at(int offset, int rows) {
+    uint32_t base = (rapt_shared_address(0) & 0x3ffff) >> 4;
+    rapt_operand operand = base + ((uint32_t)offset >> 4) + (rows * RAPT_PANEL_BYTES >> 4 << 16);
+    /* Else every step's descriptor is hoisted out of the loop, and registers run out. */
+    asm volatile("" : "+r"(operand));
+    return operand;
+}
+
+/* The same, but a product across the rows goes on `bytes` past the start of the next panel. */
+RAPT_INLINE rapt_operand rapt_operand_skipping(rapt_operand operand, int bytes) {
+    return operand + ((uint32_t)bytes >> 4 << 16);
+}
+
+/* Step `step` of a product that sums along the tile's rows (32 bytes of each), or across them (16
+ * rows), for which the operand is transposed. */
+RAPT_INLINE uint64_t rapt_descriptor(rapt_operand operand, int rows, int step, bool across) {
+    int bytes = across ? step * 16 * RAPT_PANEL_BYTES
+                       : (step >> 2) * rows * RAPT_PANEL_BYTES + (step & 3) * 32;
+    return 0x4000004000000000ULL | (uint32_t)(operand + (bytes >> 4));
+}
+
+/* Comes before products whose registers other instructions have touched. */
+RAPT_INLINE void rapt_products_begin(void) {
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+RAPT_INLINE void rapt_products_commit(void) {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+/* Waits until at most `pending` of the newest committed groups are unfinished. */
+#define rapt_products_wait(pending)                                                                \
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory")
+
+/* Starts sum (+)= a b as a group. `a` is in registers, and the 16-bit `b` has a row for each of its
+ * columns. */
+template <int ELEMENT, int COUNT>
+RAPT_INLINE void rapt_multiply_across(float (&sum)[COUNT], const uint32_t *a, rapt_operand b,
+                                      int steps, bool add) {
+    rapt_products_begin();
+    RAPT_UNROLL
+    for (int step = 0; step < steps; step++) {
+        rapt_wgmma<ELEMENT, 0, 1>(sum, a + 4 * step, rapt_descriptor(b, 0, step, true),
+                                  add || step > 0);
+    }
+    rapt_products_commit();
+}
+
+/* Stops the compiler from moving uses of these registers across a begin or a wait. */
+RAPT_INLINE void rapt_pin(float *x, int count) {
+    RAPT_UNROLL
+    for (int i = 0; i < count; i++) asm volatile("" : "+f"(x[i])::"memory");
+}
+
+RAPT_INLINE void rapt_pin_words(uint32_t *x, int count) {
+    RAPT_UNROLL
+    for (int i = 0; i < count; i++) asm volatile("" : "+r"(x[i])::"memory");
+}
+
+/* The counterpart of rapt_ldmatrix. */
+RAPT_INLINE void rapt_stmatrix(int offset, const uint32_t word[4], bool transposed) {
+    if (transposed) {
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                     :
+                     : "r"(rapt_shared_address(offset)), "r"(word[0]), "r"(word[1]), "r"(word[2]),
+                       "r"(word[3])
+                     : "memory");
+    } else {
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                     :
+                     : "r"(rapt_shared_address(offset)), "r"(word[0]), "r"(word[1]), "r"(word[2]),
+                       "r"(word[3])
+                     : "memory");
+    }
+}
+
+/* This lane's offset, for ldmatrix or stmatrix, of the 16 rows by 32 bytes that are step `step`
+ * of a warp's rows. `first_row` is a multiple of 8. */
+RAPT_INLINE int rapt_fragment_offset(int rows, int first_row, int step) {
+    int lane = rapt_lane();
+    int swizzled = (lane & 15) * RAPT_PANEL_BYTES + 16 * ((lane >> 4 ^ lane) & 7);
+    return ((step >> 2) * rows + first_row) * RAPT_PANEL_BYTES + (swizzled ^ 32 * (step & 3));
+}
+
+/* One instruction on Hopper, which has none for three floats. */
+RAPT_INLINE int rapt_max3(int a, int b, int c) {
+    return max(max(a, b), c);
+}
+
+/* Byte n of the result is the byte of {high, low} that nibble n names, or its sign if over 7. */
+RAPT_INLINE uint32_t rapt_permute(uint32_t low, uint32_t high, uint32_t nibbles) {
+    uint32_t result;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(nibbles));
+    return result;
+}
+
+/* The lowest `count` bits: none below 0, and all from 32. */
+RAPT_INLINE uint32_t rapt_low_bits(int count) {
+    return __funnelshift_lc(~0U, 0, rapt_max(count, 0));
+}
+
+/* Its relative error is under 2^-11. */
+RAPT_INLINE float rapt_quick_tanh(float x) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+RAPT_INLINE uint32_t rapt_pack_e4m3(float first, float second, float third, float fourth) {
+    uint32_t word;
+    asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+        " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+        : "=r"(word)
+        : "f"(first), "f"(second), "f"(third), "f"(fourth));
+    return word;
+}
+
+#endif

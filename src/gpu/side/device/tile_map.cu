@@ -1,0 +1,80 @@
+/* Makes the tile map. With a boolean mask a warp reads each square; a block mask alone has so few
+ * entries in a square that a thread does. */
+#include "gpu/prim/fragment.h"
+#include "gpu/side/device/tile_map.h"
+
+/* Inclusive ranges of indices along a mask's query and key axes. */
+typedef struct square {
+    int batch, head;
+    int first_row, last_row, first_column, last_column;
+} square;
+
+RAPT_INLINE square square_of(const rapt_tile_map_arguments *a, int64_t entry) {
+    const int *extent = a->map.extent;
+    square s;
+    s.first_column = (int)(entry % extent[RAPT_LAST_AXIS]) * RAPT_MAP_SQUARE;
+    entry /= extent[RAPT_LAST_AXIS];
+    s.first_row = (int)(entry % extent[RAPT_TOKEN_AXIS]) * RAPT_MAP_SQUARE;
+    entry /= extent[RAPT_TOKEN_AXIS];
+    s.head = (int)(entry % extent[RAPT_HEAD_AXIS]);
+    s.batch = (int)(entry / extent[RAPT_HEAD_AXIS]);
+    s.last_row = rapt_min(s.first_row + RAPT_MAP_SQUARE, (int)a->problem.len_q) - 1;
+    s.last_column = rapt_min(s.first_column + RAPT_MAP_SQUARE, (int)a->problem.len_k) - 1;
+    return s;
+}
+
+RAPT_INLINE int kind_of_word(uint32_t word) {
+    bool has_zero_byte = ((word - 0x01010101U) & ~word & 0x80808080U) != 0;
+    return (word ? RAPT_TILE_KEEPS : 0) | (has_zero_byte ? RAPT_TILE_HIDES : 0);
+}
+
+/* What one of `lanes` lanes finds in its share of a square, which it takes in runs of 16. */
+RAPT_INLINE int scan(const rapt_tensor *mask, square s, int lane, int lanes) {
+    int64_t step = mask->stride[RAPT_LAST_AXIS];
+    int rows = mask->stride[RAPT_TOKEN_AXIS] ? s.last_row - s.first_row + 1 : 1;
+    int columns = step ? s.last_column - s.first_column + 1 : 1;
+    int runs = rapt_ceil_div(columns, 16);
+    int kind = 0;
+    RAPT_UNROLL_BY_4
+    for (int i = lane; i < rows * runs; i += lanes) {
+        int column = i % runs * 16;
+        const uint8_t *run =
+            (const uint8_t *)mask->data +
+            rapt_offset(mask, s.batch, s.first_row + i / runs, s.head, s.first_column + column);
+        int count = rapt_min(columns - column, 16);
+        if (step == 1 && count == 16 && (uint64_t)run % 16 == 0) {
+            rapt_bytes16 bytes = *(const rapt_bytes16 *)run;
+            RAPT_EACH (w, 4) kind |= kind_of_word(bytes.word[w]);
+        } else {
+            for (int e = 0; e < count; e++)
+                kind |= run[e * step] ? RAPT_TILE_KEEPS : RAPT_TILE_HIDES;
+        }
+    }
+    return kind;
+}
+
+RAPT_INLINE int block_kind(const rapt_problem *p, square s) {
+    if (!p->block_mask.type) return RAPT_TILE_KEEPS;
+    s.first_row /= (int)p->block_q;
+    s.last_row /= (int)p->block_q;
+    s.first_column /= (int)p->block_k;
+    s.last_column /= (int)p->block_k;
+    return scan(&p->block_mask, s, 0, 1);
+}
+
+RAPT_INLINE void classify(const rapt_tile_map_arguments *a) {
+    const rapt_problem *p = &a->problem;
+    int lanes = p->mask.type ? RAPT_LANES : 1;
+    int64_t entry = (int64_t)rapt_block() * (RAPT_MAP_THREADS / lanes) + rapt_thread() / lanes;
+    if (entry >= a->entries) return;
+    square s = square_of(a, entry);
+    int kind = block_kind(p, s);
+    if (p->mask.type && kind & RAPT_TILE_KEEPS) {
+        int found = scan(&p->mask, s, rapt_lane(), RAPT_LANES);
+        if (!rapt_any(found & RAPT_TILE_KEEPS)) kind = RAPT_TILE_HIDES;
+        if (rapt_any(found & RAPT_TILE_HIDES)) kind |= RAPT_TILE_HIDES;
+    }
+    if (rapt_thread() % lanes == 0) a->map.kinds[entry] = (uint8_t)kind;
+}
+
+RAPT_KERNEL(classify, rapt_tile_map_arguments, RAPT_MAP_THREADS, 4)

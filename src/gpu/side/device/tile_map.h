@@ -1,0 +1,49 @@
+/* A summary of the boolean and block masks, by which kernels skip the tiles that are wholly hidden
+ * and read the masks only where they matter. It is counted in tokens, so any tiling of any
+ * sequence can consult it. gpu/side/tile_map.h makes it. */
+#ifndef RAPT_KERNELS_COMMON_TILE_MAP_H
+#define RAPT_KERNELS_COMMON_TILE_MAP_H
+
+#include "rules/base.h"
+
+#define RAPT_MAP_SQUARE 64 /* queries and keys behind one entry */
+#define RAPT_MAP_THREADS 256
+
+/* Bits of a tile's kind. Skip it without the first; without the second it needs no mask. */
+enum { RAPT_TILE_KEEPS = 1, RAPT_TILE_HIDES = 2 };
+
+typedef struct rapt_tile_map {
+    uint8_t *kinds;    /* null: every tile has both bits */
+    int64_t stride[4]; /* along (batch, query square, head, key square); 0 if the masks broadcast */
+    int extent[4];     /* 1 where the stride is 0 */
+} rapt_tile_map;
+
+typedef struct rapt_tile_map_arguments {
+    rapt_problem problem;
+    rapt_tile_map map;
+    int64_t entries;
+} rapt_tile_map_arguments;
+
+RAPT_INLINE int rapt_map_square(const rapt_tile_map *map, int axis, int token) {
+    return rapt_min(token / RAPT_MAP_SQUARE, map->extent[axis] - 1);
+}
+
+/* The kind of the tile from these tokens on. It may reach past the tensors' ends, and may have a
+ * bit that only its neighbours deserve. */
+RAPT_INLINE int rapt_tile_kind(const rapt_tile_map *map, int batch, int head, int query_token,
+                               int queries, int key_token, int keys) {
+    if (!map->kinds) return RAPT_TILE_KEEPS | RAPT_TILE_HIDES;
+    const uint8_t *kinds =
+        map->kinds + batch * map->stride[RAPT_BATCH_AXIS] + head * map->stride[RAPT_HEAD_AXIS];
+    int last_row = rapt_map_square(map, RAPT_TOKEN_AXIS, query_token + queries - 1);
+    int first_column = rapt_map_square(map, RAPT_LAST_AXIS, key_token);
+    int last_column = rapt_map_square(map, RAPT_LAST_AXIS, key_token + keys - 1);
+    int kind = 0;
+    for (int row = rapt_map_square(map, RAPT_TOKEN_AXIS, query_token); row <= last_row; row++) {
+        for (int column = first_column; column <= last_column; column++)
+            kind |= kinds[row * map->stride[RAPT_TOKEN_AXIS] + column];
+    }
+    return kind;
+}
+
+#endif

@@ -1,0 +1,180 @@
+#include "gpu/side/passes.h"
+
+#include "core/tensors.h"
+#include "gpu/side/device/arguments.h"
+#include "rules/number.h"
+#include "rules/sequence.h"
+
+#include <stdio.h>
+
+enum { FILL, APPEND, PROBS, SINKS };
+
+/* A pass that loops over its work needs no more blocks than this for each processor. */
+#define BLOCKS_PER_PROCESSOR 8
+
+static int64_t least(int64_t a, int64_t b) {
+    return a < b ? a : b;
+}
+
+static int64_t groups(int64_t count, int64_t size) {
+    return (count + size - 1) / size;
+}
+
+static int64_t full_grid(const rapt_choice *side) {
+    return (int64_t)side->target.processors * BLOCKS_PER_PROCESSOR;
+}
+
+static void name_variant(rapt_variant *variant, const char *source, const char *name) {
+    variant->source = source;
+    snprintf(variant->name, sizeof variant->name, "%s", name);
+    variant->threads = RAPT_SIDE_THREADS;
+    variant->shared_bytes = RAPT_SIDE_SHARED_BYTES;
+}
+
+static void choose_append(const rapt_problem *p, rapt_variant *variant) {
+    char name[sizeof variant->name];
+    snprintf(name, sizeof name, "append_%s_to_%s%s%s", rapt_type_name(p->q.type),
+             rapt_type_name(p->k.type), p->rotary_cos.type ? "_rotary_" : "",
+             p->rotary_cos.type ? rapt_type_name(p->rotary_cos.type) : "");
+    name_variant(variant, "gpu/side/device/append.cu", name);
+    rapt_define(variant, "Q_TYPE", (int)p->q.type);
+    rapt_define(variant, "KV_TYPE", (int)p->k.type);
+    rapt_define(variant, "TABLE_TYPE", (int)p->rotary_cos.type);
+}
+
+/* Its rows are aligned to 16 bytes, so every family can load it. */
+static rapt_tensor rotated_queries(const rapt_problem *p, void *workspace) {
+    int64_t step = 16 / rapt_type_size(p->q.type);
+    rapt_tensor q =
+        rapt_dense(workspace, p->q.type, p->len_q, p->heads_q, groups(p->dim_qk, step) * step);
+    if (p->queries.offsets) q.stride[RAPT_BATCH_AXIS] = 0;
+    return q;
+}
+
+/* How many blocks share the rows of one head of one sequence. */
+static int64_t sink_parts(const rapt_choice *side, const rapt_problem *p) {
+    int64_t pairs = p->batch * p->heads_q;
+    return pairs ? least(groups(full_grid(side), pairs), p->len_q / RAPT_SIDE_THREADS + 1) : 1;
+}
+
+void rapt_side_choose(const rapt_problem *p, rapt_choice *side) {
+    /* Any plan may be run on an empty problem. */
+    name_variant(&side->variants[FILL], "gpu/side/device/fill.cu", "fill");
+    if (p->k_new.type) choose_append(p, &side->variants[APPEND]);
+    if (p->probs.type || p->dropout_mask.type)
+        name_variant(&side->variants[PROBS], "gpu/side/device/probs.cu", "probs");
+    if (p->rotary_cos.type) {
+        int64_t tokens = rapt_entries(p, &p->queries) * p->len_q;
+        int64_t elements = tokens * rotated_queries(p, NULL).stride[RAPT_TOKEN_AXIS];
+        rapt_reserve(&side->workspace, (size_t)elements * (size_t)rapt_type_size(p->q.type));
+    }
+    if (p->d_sinks.type) {
+        name_variant(&side->variants[SINKS], "gpu/side/device/sinks.cu", "sink_gradient");
+        rapt_reserve(&side->workspace,
+                     (size_t)(p->batch * p->heads_q + full_grid(side)) * sizeof(float));
+    }
+}
+
+rapt_problem rapt_side_family_problem(const rapt_choice *side, const rapt_problem *problem,
+                                      void *workspace) {
+    (void)side;
+    rapt_problem seen = *problem;
+    if (problem->rotary_cos.type) seen.q = rotated_queries(problem, workspace);
+    return seen;
+}
+
+bool rapt_side_needs_family(const rapt_problem *p) {
+    return p->batch && p->len_q && p->len_k;
+}
+
+bool rapt_side_precedes_family(const rapt_problem *p) {
+    return rapt_is_ragged(&p->queries) || p->len_new;
+}
+
+static int64_t fill_blocks(const rapt_problem *p, const rapt_sequences *s, int64_t tokens,
+                           bool everywhere) {
+    if (!everywhere && !rapt_is_ragged(s)) return 0;
+    return groups(rapt_entries(p, s) * tokens, RAPT_FILL_TOKENS);
+}
+
+static rapt_status fill(const rapt_choice *side, const rapt_problem *p, void *stream) {
+    bool backward = side->pass == RAPT_BACKWARD;
+    bool everywhere = !rapt_side_needs_family(p);
+    bool gaps = everywhere || rapt_is_ragged(&p->queries) || rapt_is_ragged(&p->keys);
+    int64_t queries =
+        backward && !p->d_q.type ? 0 : fill_blocks(p, &p->queries, p->len_q, everywhere);
+    int64_t keys = p->d_k.type || p->d_v.type ? fill_blocks(p, &p->keys, p->len_k, everywhere) : 0;
+    int64_t bias = p->d_bias.type && gaps ? full_grid(side) : 0;
+    int64_t blocks = queries + keys + bias;
+    if (!blocks && !p->max_logit.type && !p->dropout_state) return RAPT_OK;
+
+    rapt_fill_arguments arguments = {*p, backward, everywhere, (int)queries, (int)keys, (int)bias};
+    rapt_launch launch = {blocks ? blocks : 1, 0, true, &arguments, sizeof arguments};
+    return rapt_gpu_launch(side->kernels[FILL], &launch, stream);
+}
+
+static int64_t piece_blocks(int64_t tokens, int64_t heads, int64_t dim) {
+    return groups(tokens * heads * groups(dim, RAPT_PIECE), RAPT_SIDE_THREADS);
+}
+
+static rapt_status append(const rapt_choice *side, const rapt_problem *p, void *workspace,
+                          void *stream) {
+    int64_t new_tokens = rapt_entries(p, &p->new_keys) * p->len_new;
+    int64_t rotated_tokens = p->rotary_cos.type ? rapt_entries(p, &p->queries) * p->len_q : 0;
+    int64_t keys = piece_blocks(new_tokens, p->heads_kv, p->dim_qk);
+    int64_t values = piece_blocks(new_tokens, p->heads_kv, p->dim_v);
+    rapt_append_arguments arguments = {*p, rotated_queries(p, workspace), (int)keys, (int)values};
+    rapt_launch launch = {keys + values + piece_blocks(rotated_tokens, p->heads_q, p->dim_qk), 0,
+                          true, &arguments, sizeof arguments};
+    return rapt_gpu_launch(side->kernels[APPEND], &launch, stream);
+}
+
+rapt_status rapt_side_before(const rapt_choice *side, const rapt_problem *p, void *workspace,
+                             void *stream) {
+    RAPT_TRY(fill(side, p, stream));
+    return p->k_new.type ? append(side, p, workspace, stream) : RAPT_OK;
+}
+
+static rapt_status write_probs(const rapt_choice *side, const rapt_problem *p, void *workspace,
+                               void *stream) {
+    rapt_problem seen = rapt_side_family_problem(side, p, workspace);
+    rapt_launch launch = {least(p->len_q * p->heads_q, full_grid(side)), 0, false, &seen,
+                          sizeof seen};
+    return rapt_gpu_launch(side->kernels[PROBS], &launch, stream);
+}
+
+static rapt_status sum_sink_gradient(const rapt_choice *side, const rapt_problem *p, float *sums,
+                                     void *stream) {
+    rapt_sink_arguments arguments = {*p, NULL, (int)sink_parts(side, p), false};
+    arguments.sums = sums;
+    rapt_launch launch = {p->batch * p->heads_q * arguments.parts, 0, false, &arguments,
+                          sizeof arguments};
+    RAPT_TRY(rapt_gpu_launch(side->kernels[SINKS], &launch, stream));
+    arguments.finishing = true;
+    launch.blocks = (int64_t)rapt_distinct(&p->d_sinks, RAPT_BATCH_AXIS, p->batch) *
+                    rapt_distinct(&p->d_sinks, RAPT_HEAD_AXIS, p->heads_q);
+    return rapt_gpu_launch(side->kernels[SINKS], &launch, stream);
+}
+
+rapt_status rapt_side_after(const rapt_choice *side, const rapt_problem *p, void *workspace,
+                            void *stream) {
+    if (side->variants[PROBS].source) return write_probs(side, p, workspace, stream);
+    /* With no batch, the gradient may have no memory at all. */
+    return p->d_sinks.data ? sum_sink_gradient(side, p, workspace, stream) : RAPT_OK;
+}
+
+void rapt_merge_variant(const rapt_target *target, rapt_variant *variant) {
+    (void)target;
+    name_variant(variant, "gpu/side/device/merge.cu", "merge");
+}
+
+rapt_status rapt_merge_launch(const rapt_kernel *kernel, const rapt_merge_problem *p,
+                              void *stream) {
+    rapt_merge_arguments arguments = {*p, 1};
+    while (arguments.row_threads < least(groups(p->dim, RAPT_PIECE), RAPT_SIDE_THREADS))
+        arguments.row_threads *= 2;
+    int64_t threads = p->batch * p->len_q * p->heads * arguments.row_threads;
+    rapt_launch launch = {groups(threads, RAPT_SIDE_THREADS), 0, false, &arguments,
+                          sizeof arguments};
+    return rapt_gpu_launch(kernel, &launch, stream);
+}
