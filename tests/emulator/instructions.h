@@ -13,6 +13,7 @@
 #define RAPT_UNROLL
 #define RAPT_UNROLL_BY_4
 #define RAPT_NO_UNROLL
+#define RAPT_ASSUME(condition, why) ((condition) ? (void)0 : emu->trap(why))
 
 /* Of the two ways to lay out a sum for atomic adds, two layouts try each. */
 #if defined(RAPT_LAYOUT_MMA) || defined(RAPT_LAYOUT_WMMA12)

@@ -18,6 +18,7 @@
 #define RAPT_UNROLL _Pragma("unroll")
 #define RAPT_UNROLL_BY_4 _Pragma("unroll 4")
 #define RAPT_NO_UNROLL _Pragma("nounroll")
+#define RAPT_ASSUME(condition, why) _Static_assert(condition, why)
 
 /* Reads the struct where the runtime put it: taking its address would copy it to scratch. */
 #define RAPT_KERNEL(function, type, threads, blocks)                                               \

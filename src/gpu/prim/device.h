@@ -7,6 +7,7 @@
  * Grids and blocks have one dimension. Each vendor's header gives:
  *
  *   RAPT_LANES, RAPT_UNROLL, RAPT_UNROLL_BY_4, RAPT_NO_UNROLL
+ *   RAPT_ASSUME(condition, why)      a statement: what a kernel needs of its -D values
  *   rapt_thread, rapt_block, rapt_block_count
  *   rapt_thread_anew                 what follows from it is worked out again, not kept in
  * registers rapt_shared(offset)              a pointer into the block's dynamic shared memory

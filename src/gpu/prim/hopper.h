@@ -5,111 +5,33 @@
 
 #include "gpu/prim/device.h"
 
-#ifndef TRAP_STUCK
-#define TRAP_STUCK 0
-#endif
-
 #define RAPT_GROUP_THREADS 128
 
-/* Every thread of a warpgroup runs these, in one branch of a single if and else. */
-#define rapt_take_registers(count) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count))
-#define rapt_give_registers(count) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count))
+/* How long L2 should keep what a copy touches. */
+#define RAPT_EVICT_NORMAL 0x1000000000000000ULL
+#define RAPT_EVICT_FIRST 0x12F0000000000000ULL
+#define RAPT_EVICT_LAST 0x14F0000000000000ULL
 
-/* True in one lane of a converged warp, the same one each time. */
-RAPT_INLINE bool rapt_elect(void) {
-    uint32_t elected;
-    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(elected));
-    return elected;
-}
+/* Where a box starts in a tensor map of five axes, innermost first. */
+typedef struct rapt_corner {
+    int at[5];
+} rapt_corner;
+
+#ifdef RAPT_EMULATED
+#include "emulator/hopper.h"
+#else
+#include "gpu/prim/hopper_ptx.h"
+#endif
 
 /* Warpgroups take turns in a ring, through named barriers. The last one starts by passing, and the
  * first ends by taking. */
 RAPT_INLINE void rapt_take_turn(int group) {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(2 * RAPT_GROUP_THREADS) : "memory");
+    rapt_named_sync(1 + group, 2 * RAPT_GROUP_THREADS);
 }
 
 RAPT_INLINE void rapt_pass_turn(int group, int groups) {
     int next = group + 1 == groups ? 0 : group + 1;
-    asm volatile("bar.arrive %0, %1;" ::"r"(1 + next), "n"(2 * RAPT_GROUP_THREADS) : "memory");
-}
-
-/* Makes this thread's ordinary writes to shared memory visible to wgmma and TMA. */
-RAPT_INLINE void rapt_publish_shared(void) {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-/* Every thread calls this, and the first `count` each set up one barrier. */
-RAPT_INLINE void rapt_mbarriers_init(int first, int count, int arrivals) {
-    if (rapt_thread() >= count) return;
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
-                 :
-                 : "r"(rapt_shared_address(first + 8 * rapt_thread())), "r"(arrivals));
-}
-
-RAPT_INLINE void rapt_mbarrier_publish(void) {
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-}
-
-RAPT_INLINE void rapt_arrive(int barrier) {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(rapt_shared_address(barrier))
-                 : "memory");
-}
-
-/* Arrives, and holds the phase open until `bytes` have been copied in. */
-RAPT_INLINE void rapt_arrive_expecting(int barrier, int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                 :
-                 : "r"(rapt_shared_address(barrier)), "r"(bytes)
-                 : "memory");
-}
-
-RAPT_INLINE uint64_t rapt_nanoseconds(void) {
-    uint64_t now;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    return now;
-}
-
-RAPT_INLINE void rapt_pause(void) {
-    asm volatile("nanosleep.u32 200;");
-}
-
-/* In test builds, ends the kernel if a wait that began at *since (0 at first) lasts seconds. */
-RAPT_INLINE void rapt_trap_if_stuck(uint32_t *since) {
-    if (!TRAP_STUCK) return;
-    uint32_t now = (uint32_t)(rapt_nanoseconds() >> 29);
-    if (!*since) *since = now;
-    if (now - *since > 3) asm volatile("trap;");
-}
-
-/* Waits for the end of the phase with this parity. On a fresh barrier, parity 1 has ended. */
-RAPT_INLINE void rapt_wait(int barrier, int parity) {
-    if (!TRAP_STUCK) {
-        asm volatile("{ .reg .pred done; again:"
-                     " mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-                     " @!done bra.uni again; }" ::"r"(rapt_shared_address(barrier)),
-                     "r"(parity)
-                     : "memory");
-    }
-    for (uint32_t done, since = 0; TRAP_STUCK; rapt_trap_if_stuck(&since)) {
-        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
-                     " selp.u32 %0, 1, 0, p; }"
-                     : "=r"(done)
-                     : "r"(rapt_shared_address(barrier)), "r"(parity)
-                     : "memory");
-        if (done) return;
-    }
-}
-
-/* Whether that phase has ended. Asked early, its latency is hidden behind other work. */
-RAPT_INLINE bool rapt_peek(int barrier, int parity) {
-    uint32_t done;
-    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
-                 " selp.u32 %0, 1, 0, p; }"
-                 : "=r"(done)
-                 : "r"(rapt_shared_address(barrier)), "r"(parity)
-                 : "memory");
-    return done;
+    rapt_named_arrive(1 + next, 2 * RAPT_GROUP_THREADS);
 }
 
 /* A place in a ring of buffers. Readers wait for `parity` on a slot's "full" barrier, and writers
@@ -127,82 +49,6 @@ RAPT_INLINE void rapt_ring_advance(rapt_ring *ring, int slots) {
     if (++ring->slot < slots) return;
     ring->slot = 0;
     ring->parity ^= 1;
-}
-
-RAPT_INLINE int rapt_load_acquire(const int *at) {
-    int value;
-    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
-    return value;
-}
-
-/* From L2, where other blocks' writes are. */
-RAPT_INLINE rapt_bytes16 rapt_load_fresh16(const rapt_bytes16 *at) {
-    uint4 x = __ldcg((const uint4 *)at);
-    return rapt_bytes16{{x.x, x.y, x.z, x.w}};
-}
-
-RAPT_INLINE void rapt_increment_release(int *at) {
-    asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(at) : "memory");
-}
-
-/* How long L2 should keep what a copy touches. */
-#define RAPT_EVICT_NORMAL 0x1000000000000000ULL
-#define RAPT_EVICT_FIRST 0x12F0000000000000ULL
-#define RAPT_EVICT_LAST 0x14F0000000000000ULL
-
-/* Where a box starts in a tensor map of five axes, innermost first. */
-typedef struct rapt_corner {
-    int at[5];
-} rapt_corner;
-
-#define RAPT_CORNER(c)                                                                             \
-    "r"((c).at[0]), "r"((c).at[1]), "r"((c).at[2]), "r"((c).at[3]), "r"((c).at[4])
-
-RAPT_INLINE void rapt_prefetch_map(const void *map) {
-    asm volatile("prefetch.tensormap [%0];" ::"l"(map));
-}
-
-RAPT_INLINE void rapt_box_prefetch(const void *map, rapt_corner corner) {
-    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
-                 :
-                 : "l"(map), RAPT_CORNER(corner));
-}
-
-RAPT_INLINE void rapt_box_load(int to, const void *map, rapt_corner corner, int barrier,
-                               uint64_t policy) {
-    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
-                 :
-                 : "r"(rapt_shared_address(to)), "l"(map), RAPT_CORNER(corner),
-                   "r"(rapt_shared_address(barrier)), "l"(policy)
-                 : "memory");
-}
-
-RAPT_INLINE void rapt_box_store(const void *map, rapt_corner corner, int from) {
-    asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group"
-                 " [%0, {%1, %2, %3, %4, %5}], [%6];"
-                 :
-                 : "l"(map), RAPT_CORNER(corner), "r"(rapt_shared_address(from))
-                 : "memory");
-}
-
-/* The addresses and the size are multiples of 16 bytes. */
-RAPT_INLINE void rapt_bulk_load(int to, const void *from, int bytes, int barrier) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1], %2, [%3];"
-                 :
-                 : "r"(rapt_shared_address(to)), "l"(from), "r"(bytes),
-                   "r"(rapt_shared_address(barrier))
-                 : "memory");
-}
-
-RAPT_INLINE void rapt_stores_commit(void) {
-    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-}
-
-/* Waits until this thread's committed stores have read shared memory. */
-RAPT_INLINE void rapt_stores_wait_read(void) {
-    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 #endif

@@ -7,7 +7,10 @@
 #define RAPT_PRIM_HOPPER_MATH_H
 
 #include "gpu/prim/hopper.h"
+
+#ifndef RAPT_EMULATED
 #include "gpu/prim/wgmma_generated.h"
+#endif
 
 #define RAPT_PANEL_BYTES 128
 
@@ -58,19 +61,6 @@ RAPT_INLINE uint64_t rapt_descriptor(rapt_operand operand, int rows, int step, b
     return 0x4000004000000000ULL | (uint32_t)(operand + (bytes >> 4));
 }
 
-/* Comes before products whose registers other instructions have touched. */
-RAPT_INLINE void rapt_products_begin(void) {
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-
-RAPT_INLINE void rapt_products_commit(void) {
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
-/* Waits until at most `pending` of the newest committed groups are unfinished. */
-#define rapt_products_wait(pending)                                                                \
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory")
-
 /* Starts sum (+)= a b as a group. `a` is in registers, and the 16-bit `b` has a row for each of its
  * columns. */
 template <int ELEMENT, int COUNT>
@@ -83,34 +73,6 @@ RAPT_INLINE void rapt_multiply_across(float (&sum)[COUNT], const uint32_t *a, ra
                                   add || step > 0);
     }
     rapt_products_commit();
-}
-
-/* Stops the compiler from moving uses of these registers across a begin or a wait. */
-RAPT_INLINE void rapt_pin(float *x, int count) {
-    RAPT_UNROLL
-    for (int i = 0; i < count; i++) asm volatile("" : "+f"(x[i])::"memory");
-}
-
-RAPT_INLINE void rapt_pin_words(uint32_t *x, int count) {
-    RAPT_UNROLL
-    for (int i = 0; i < count; i++) asm volatile("" : "+r"(x[i])::"memory");
-}
-
-/* The counterpart of rapt_ldmatrix. */
-RAPT_INLINE void rapt_stmatrix(int offset, const uint32_t word[4], bool transposed) {
-    if (transposed) {
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-                     :
-                     : "r"(rapt_shared_address(offset)), "r"(word[0]), "r"(word[1]), "r"(word[2]),
-                       "r"(word[3])
-                     : "memory");
-    } else {
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                     :
-                     : "r"(rapt_shared_address(offset)), "r"(word[0]), "r"(word[1]), "r"(word[2]),
-                       "r"(word[3])
-                     : "memory");
-    }
 }
 
 /* This lane's offset, for ldmatrix or stmatrix, of the 16 rows by 32 bytes that are step `step`
@@ -126,31 +88,9 @@ RAPT_INLINE int rapt_max3(int a, int b, int c) {
     return max(max(a, b), c);
 }
 
-/* Byte n of the result is the byte of {high, low} that nibble n names, or its sign if over 7. */
-RAPT_INLINE uint32_t rapt_permute(uint32_t low, uint32_t high, uint32_t nibbles) {
-    uint32_t result;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(nibbles));
-    return result;
-}
-
 /* The lowest `count` bits: none below 0, and all from 32. */
 RAPT_INLINE uint32_t rapt_low_bits(int count) {
     return __funnelshift_lc(~0U, 0, rapt_max(count, 0));
-}
-
-/* Its relative error is under 2^-11. */
-RAPT_INLINE float rapt_quick_tanh(float x) {
-    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-    return x;
-}
-
-RAPT_INLINE uint32_t rapt_pack_e4m3(float first, float second, float third, float fourth) {
-    uint32_t word;
-    asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
-        " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
-        : "=r"(word)
-        : "f"(first), "f"(second), "f"(third), "f"(fourth));
-    return word;
 }
 
 #endif

@@ -7,6 +7,7 @@
 #define RAPT_UNROLL _Pragma("unroll")
 #define RAPT_UNROLL_BY_4 _Pragma("unroll 4")
 #define RAPT_NO_UNROLL _Pragma("unroll 1")
+#define RAPT_ASSUME(condition, why) static_assert(condition, why)
 
 #define RAPT_KERNEL(function, type, threads, blocks)                                               \
     extern "C" __global__ void __launch_bounds__(threads, blocks)                                  \
