@@ -55,10 +55,10 @@ static rapt_status select_build(const rapt_plan *plan, rapt_settings *settings, 
 
 static rapt_status load_on(rapt_card *card, const char *arch, const rapt_variant *const *variants,
                            int count, const rapt_kernel **kernels) {
-    intptr_t previous;
-    RAPT_TRY(card->driver->enter(card, &previous));
+    rapt_visit visit;
+    RAPT_TRY(card->driver->enter(card, NULL, &visit));
     rapt_status status = rapt_kernels_load(card, arch, variants, count, kernels);
-    card->driver->leave(card, previous);
+    card->driver->leave(&visit);
     return status;
 }
 
@@ -131,16 +131,18 @@ static rapt_status run(const rapt_plan *plan, const rapt_problem *problem,
     if (has_main) RAPT_TRY(check_layout(s->family, &s->main, &seen));
     if (has_rest) RAPT_TRY(check_layout(s->rest_family, &s->rest, &rest));
 
-    intptr_t previous;
+    rapt_visit visit;
     void *stream = context->stream;
-    RAPT_TRY(state->card->driver->enter(state->card, &previous));
+    RAPT_TRY(state->card->driver->enter(state->card, stream, &visit));
+    /* Persistent kernels launch a block for each multiprocessor that the context has. */
+    rest.reserved_sms = seen.reserved_sms += visit.withheld_processors;
     rapt_status status = rapt_side_before(&s->side, problem, side_space, stream);
     if (!status && has_main) status = s->family->run(&s->main, &seen, main_space, stream);
     if (!status && has_rest) {
         status = s->rest_family->run(&s->rest, &rest, space_at(s, context, s->rest_offset), stream);
     }
     if (!status) status = rapt_side_after(&s->side, problem, side_space, stream);
-    state->card->driver->leave(state->card, previous);
+    state->card->driver->leave(&visit);
     return status;
 }
 
@@ -169,10 +171,10 @@ static rapt_status merge(const rapt_merge_problem *problem, const rapt_context *
         rapt_message_save(message);
         RAPT_TRY(rapt_message_restore(message, load_merge_kernel(card)));
     }
-    intptr_t previous;
-    RAPT_TRY(card->driver->enter(card, &previous));
+    rapt_visit visit;
+    RAPT_TRY(card->driver->enter(card, context->stream, &visit));
     rapt_status status = rapt_merge_launch(card->merge_kernel, problem, context->stream);
-    card->driver->leave(card, previous);
+    card->driver->leave(&visit);
     return status;
 }
 

@@ -7,6 +7,7 @@
 
 RAPT_CUDA_CONSTANTS(SAME_CONSTANT)
 RAPT_CUDA_FUNCTIONS(SAME_FUNCTION)
+RAPT_CUDA_GREEN_FUNCTIONS(SAME_FUNCTION)
 RAPT_NVRTC_FUNCTIONS(SAME_FUNCTION)
 
 /* Rapt writes these as zero. */
@@ -33,6 +34,9 @@ SAME_PLACE(rapt_cu_attribute, value[0], CUlaunchAttribute, value.clusterDim.x);
 SAME_PLACE(rapt_cu_attribute, value[2], CUlaunchAttribute, value.clusterDim.z);
 SAME_PLACE(rapt_cu_attribute, value[0], CUlaunchAttribute,
            value.programmaticStreamSerializationAllowed);
+
+_Static_assert(sizeof(rapt_cu_resource) == sizeof(CUdevResource), "CUdevResource");
+SAME_PLACE(rapt_cu_resource, processors, CUdevResource, sm.smCount);
 
 int main(void) {
     return 0;

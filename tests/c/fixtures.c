@@ -33,14 +33,19 @@ rapt_problem backward_problem(rapt_device device, int64_t batch, int64_t length)
 }
 
 rapt_context context_for(const rapt_plan *plan) {
-    return (rapt_context){sizeof(rapt_context), NOWHERE, rapt_plan_workspace(plan),
-                          .stream = &stand_in};
+    return (rapt_context){sizeof(rapt_context), NOWHERE,
+                          .workspace_size = rapt_plan_workspace(plan)};
 }
 
 rapt_status plan_and_run(const rapt_problem *problem, rapt_pass pass) {
+    return plan_and_run_on(problem, pass, NULL);
+}
+
+rapt_status plan_and_run_on(const rapt_problem *problem, rapt_pass pass, void *stream) {
     rapt_plan *plan;
     RAPT_TRY(rapt_plan_create(problem, pass, &plan));
     rapt_context context = context_for(plan);
+    context.stream = stream;
     rapt_status status = rapt_run(plan, problem, &context);
     rapt_plan_destroy(plan);
     return status;
@@ -56,9 +61,9 @@ rapt_variant numbered_variant(int number) {
 rapt_status load_variant(rapt_device device, int index, const rapt_variant *variant,
                          const rapt_kernel **kernel) {
     rapt_card *card;
-    intptr_t previous;
+    rapt_visit visit;
     RAPT_TRY(rapt_card_find(device, index, &card));
-    RAPT_TRY(card->driver->enter(card, &previous));
+    RAPT_TRY(card->driver->enter(card, NULL, &visit));
     return rapt_kernels_load(card, card->target.arch, &variant, 1, kernel);
 }
 

@@ -57,6 +57,7 @@ rapt_problem backward_problem(rapt_device device, int64_t batch, int64_t length)
 /* For a GPU, which never follows the workspace pointer here. */
 rapt_context context_for(const rapt_plan *plan);
 rapt_status plan_and_run(const rapt_problem *problem, rapt_pass pass);
+rapt_status plan_and_run_on(const rapt_problem *problem, rapt_pass pass, void *stream);
 
 /* A small kernel; each number gives another variant of it. */
 rapt_variant numbered_variant(int number);

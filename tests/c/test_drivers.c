@@ -94,12 +94,18 @@ VENDOR_TEST(the_current_card_is_left_unchanged) {
             stand_in_set_current_card(current);
             assert_ok(plan_and_run(&p, RAPT_BACKWARD));
             assert_int_equal(stand_in_last_launch()->card, p.device_index);
-            assert_ptr_equal(stand_in_last_launch()->stream, &stand_in);
             assert_ok(merge_on(vendor, 1 - p.device_index));
             assert_int_equal(stand_in_last_launch()->card, 1 - p.device_index);
             assert_int_equal(stand_in_current_card(), current);
         }
     }
+}
+
+VENDOR_TEST(work_goes_on_the_given_stream) {
+    rapt_problem p = backward_problem(vendor, 2, 300);
+    stand_in_stream stream = {stand_in_primary_context(0)};
+    assert_ok(plan_and_run_on(&p, RAPT_BACKWARD, &stream));
+    assert_ptr_equal(stand_in_last_launch()->stream, &stream);
 }
 
 VENDOR_TEST(a_launch_carries_its_arguments) {
@@ -109,11 +115,12 @@ VENDOR_TEST(a_launch_carries_its_arguments) {
     assert_ok(load_variant(vendor, 0, &variant, &kernel));
     int argument = 0x12345678;
     rapt_launch launch = {70000, EITHER(2, 0), true, &argument, sizeof argument};
-    assert_ok(rapt_gpu_launch(kernel, &launch, &argument));
+    stand_in_stream stream = {stand_in_primary_context(0)};
+    assert_ok(rapt_gpu_launch(kernel, &launch, &stream));
     const stand_in_launch *seen = stand_in_last_launch();
     assert_true(seen->blocks == 70000 && seen->threads == 128 && seen->shared_bytes == 60000);
     assert_true(seen->cluster == EITHER(2U, 0U) && seen->overlapped == (vendor == RAPT_CUDA));
-    assert_ptr_equal(seen->stream, &argument);
+    assert_ptr_equal(seen->stream, &stream);
     assert_memory_equal(seen->argument, &argument, sizeof argument);
 
     launch.blocks = 0;
@@ -138,12 +145,14 @@ VENDOR_TEST(any_call_may_fail_and_be_tried_again) {
                                        "cuDeviceGetAttribute",
                                        "cuDeviceGetName",
                                        "cuDeviceTotalMem_v2",
-                                       "cuDevicePrimaryCtxRetain",
                                        "cuCtxGetCurrent",
+                                       "cuCtxGetDevice",
+                                       "cuDevicePrimaryCtxRetain",
                                        "cuCtxSetCurrent",
-                                       "cuModuleLoadData",
-                                       "cuModuleGetFunction",
-                                       "cuFuncSetAttribute",
+                                       "cuLibraryLoadData",
+                                       "cuLibraryGetKernel",
+                                       "cuKernelSetAttribute",
+                                       "cuKernelGetFunction",
                                        "cuLaunchKernelEx",
                                        NULL};
     static const char *const hip[] = {"hipGetDevicePropertiesR0600",

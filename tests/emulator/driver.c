@@ -129,6 +129,17 @@ unsigned cuCtxSetCurrent(struct CUctx_st *current) {
     return 0;
 }
 
+unsigned cuCtxGetDevice(int *device) {
+    *device = (int)((const card *)context - nvidia);
+    return 0;
+}
+
+/* Streams are not told apart. */
+unsigned cuStreamGetCtx(struct CUstream_st *stream, struct CUctx_st **owner) {
+    (void)stream;
+    return cuCtxGetCurrent(owner);
+}
+
 unsigned hipGetDevice(int *device) {
     *device = hip_device;
     return 0;
@@ -139,17 +150,17 @@ unsigned hipSetDevice(int device) {
     return 0;
 }
 
-unsigned cuModuleLoadData(struct CUmod_st **module, const void *code) {
-    return result_of(emu_load(code, (emu_module **)module));
-}
-
 unsigned hipModuleLoadData(struct ihipModule_t **module, const void *code) {
     return result_of(emu_load(code, (emu_module **)module));
 }
 
-unsigned cuModuleUnload(struct CUmod_st *module) {
-    free(module);
-    return 0;
+/* NOLINTBEGIN(readability-non-const-parameter): this is the driver's declaration. */
+unsigned cuLibraryLoadData(struct CUlib_st **library, const void *code, unsigned *jit_options,
+                           void **jit_values, unsigned jit_count, unsigned *options, void **values,
+                           unsigned count) {
+    /* NOLINTEND(readability-non-const-parameter) */
+    (void)jit_options, (void)jit_values, (void)jit_count, (void)options, (void)values, (void)count;
+    return hipModuleLoadData((struct ihipModule_t **)library, code);
 }
 
 unsigned hipModuleUnload(struct ihipModule_t *module) {
@@ -157,15 +168,19 @@ unsigned hipModuleUnload(struct ihipModule_t *module) {
     return 0;
 }
 
-unsigned cuModuleGetFunction(struct CUfunc_st **function, struct CUmod_st *module,
-                             const char *name) {
-    *function = (struct CUfunc_st *)module;
-    return result_of(strcmp(name, "rapt_kernel") == 0 ? NULL : "there is no such kernel");
+unsigned cuLibraryUnload(struct CUlib_st *library) {
+    return hipModuleUnload((struct ihipModule_t *)library);
 }
 
 unsigned hipModuleGetFunction(struct ihipModuleSymbol_t **function, struct ihipModule_t *module,
                               const char *name) {
-    return cuModuleGetFunction((struct CUfunc_st **)function, (struct CUmod_st *)module, name);
+    *function = (struct ihipModuleSymbol_t *)module;
+    return result_of(strcmp(name, "rapt_kernel") == 0 ? NULL : "there is no such kernel");
+}
+
+unsigned cuLibraryGetKernel(struct CUkern_st **kernel, struct CUlib_st *library, const char *name) {
+    return hipModuleGetFunction((struct ihipModuleSymbol_t **)kernel,
+                                (struct ihipModule_t *)library, name);
 }
 
 unsigned cuLaunchKernelEx(const CUlaunchConfig *config, struct CUfunc_st *function,

@@ -16,7 +16,8 @@ __attribute__((used)) static unsigned refuse(void) {
     CALL(body, hip_name)
 
 CALL(succeed, cuInit);
-CALL(succeed, cuFuncSetAttribute);
+CALL(succeed, cuKernelSetAttribute);
+CALL(succeed, cuKernelGetFunction);
 CALL(succeed, cuThreadExchangeStreamCaptureMode);
 CALLS(succeed, cuStreamCreate, hipStreamCreateWithFlags);
 CALLS(succeed, cuStreamSynchronize, hipStreamSynchronize);

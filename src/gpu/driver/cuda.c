@@ -1,5 +1,5 @@
-/* NVIDIA cards, through the driver's own interface and each card's primary context, which is the
- * one that the CUDA runtime and PyTorch use. */
+/* NVIDIA cards, through the driver's own interface. Work runs in the caller's context, so kernels
+ * are loaded as libraries, which belong to no context. */
 #include "gpu/driver/driver.h"
 
 #include "gpu/driver/cuda_api.h"
@@ -9,12 +9,17 @@
 #include <pthread.h>
 #include <stdio.h>
 
+/* The handles up to this one stand for the default streams of whichever context is current. */
+#define LAST_DEFAULT_STREAM 2
+
 typedef struct cuda_api {
     RAPT_CUDA_FUNCTIONS(RAPT_FUNCTION_POINTER)
+    RAPT_CUDA_GREEN_FUNCTIONS(RAPT_FUNCTION_POINTER)
 } cuda_api;
 
 static cuda_api cu;
 static pthread_once_t opened = PTHREAD_ONCE_INIT;
+static bool has_green_contexts;
 static char absence[512]; /* why there is no driver */
 
 static void open_driver(void) {
@@ -26,6 +31,9 @@ static void open_driver(void) {
     }
     cuda_api *api = &cu;
     const char *missing = NULL;
+    RAPT_CUDA_GREEN_FUNCTIONS(RAPT_FIND_FUNCTION)
+    has_green_contexts = !missing;
+    missing = NULL;
     RAPT_CUDA_FUNCTIONS(RAPT_FIND_FUNCTION)
     if (missing) {
         snprintf(absence, sizeof absence,
@@ -84,52 +92,112 @@ static rapt_status describe(rapt_card *card) {
     if (!result) result = cu.cuDeviceTotalMem_v2(&memory, device);
     snprintf(target->arch, sizeof target->arch, "sm_%d", major * 10 + minor);
     target->l2_bytes = l2_bytes;
+    card->handle = device;
     card->driver_major = rapt_cuda_driver_major();
     card->memory_bytes = (int64_t)memory;
     return checked(result, "describe", "the device");
 }
 
-static rapt_status enter(rapt_card *card, intptr_t *previous) {
-    struct CUctx_st *primary = card->context, *current;
-    if (!primary) {
-        int device;
-        RAPT_TRY(checked(cu.cuDeviceGet(&device, card->index), "find", card->name));
-        RAPT_TRY(checked(cu.cuDevicePrimaryCtxRetain(&primary, device), "open", card->name));
-        card->context = primary;
-    }
-    RAPT_TRY(checked(cu.cuCtxGetCurrent(&current), "read", "the current context"));
-    *previous = (intptr_t)current;
-    if (current == primary) return RAPT_OK;
-    return checked(cu.cuCtxSetCurrent(primary), "switch to", card->name);
+static rapt_status make_current(struct CUctx_st *context, const rapt_card *card,
+                                rapt_visit *visit) {
+    if (!visit->switched && (intptr_t)context == visit->previous) return RAPT_OK;
+    RAPT_TRY(checked(cu.cuCtxSetCurrent(context), "switch to", card->name));
+    visit->switched = true;
+    return RAPT_OK;
 }
 
-static void leave(const rapt_card *card, intptr_t previous) {
-    if ((void *)previous != card->context) cu.cuCtxSetCurrent((void *)previous);
+/* The primary context is the one that the CUDA runtime and PyTorch use unless told otherwise. */
+static rapt_status enter_primary(rapt_card *card, rapt_visit *visit) {
+    struct CUctx_st *primary = card->primary;
+    if (!primary) {
+        RAPT_TRY(checked(cu.cuDevicePrimaryCtxRetain(&primary, card->handle), "open", card->name));
+        card->primary = primary;
+    }
+    return make_current(primary, card, visit);
+}
+
+static rapt_status context_of(struct CUstream_st *stream, struct CUctx_st **context) {
+    unsigned result = cu.cuStreamGetCtx(stream, context);
+    /* Drivers before CUDA 13 give a green context's stream only to the calls made for it. */
+    if (result == CUDA_ERROR_NOT_SUPPORTED && has_green_contexts) {
+        struct CUgreenCtx_st *green;
+        result = cu.cuStreamGetGreenCtx(stream, &green);
+        if (!result) result = cu.cuCtxFromGreenCtx(context, green);
+    }
+    return checked(result, "find the context of", "the stream");
+}
+
+static int withheld_from(struct CUctx_st *context, const rapt_card *card) {
+    rapt_cu_resource share = {0};
+    if (!has_green_contexts || cu.cuCtxGetDevResource(context, &share, CU_DEV_RESOURCE_TYPE_SM)) {
+        return 0;
+    }
+    int withheld = card->target.processors - (int)share.processors;
+    return withheld > 0 ? withheld : 0;
+}
+
+/* A stream decides the context. A default stream is the current context's if that is on this card,
+ * and otherwise the primary context's. */
+static rapt_status choose_context(rapt_card *card, void *stream, rapt_visit *visit) {
+    struct CUctx_st *context;
+    RAPT_TRY(checked(cu.cuCtxGetCurrent(&context), "read", "the current context"));
+    visit->previous = (intptr_t)context;
+    bool is_default = (uintptr_t)stream <= LAST_DEFAULT_STREAM;
+    if (!is_default) RAPT_TRY(context_of(stream, &context));
+    if (!context || context == card->primary) return enter_primary(card, visit);
+
+    int device;
+    RAPT_TRY(make_current(context, card, visit));
+    RAPT_TRY(checked(cu.cuCtxGetDevice(&device), "find the device of", "the context"));
+    if (device == card->handle) {
+        visit->withheld_processors = withheld_from(context, card);
+        return RAPT_OK;
+    }
+    RAPT_REQUIRE(is_default, "device_index is %d, but the stream belongs to another device",
+                 card->index);
+    return enter_primary(card, visit);
+}
+
+static void leave(const rapt_visit *visit) {
+    if (visit->switched) cu.cuCtxSetCurrent((void *)visit->previous);
+}
+
+static rapt_status enter(rapt_card *card, void *stream, rapt_visit *visit) {
+    *visit = (rapt_visit){0};
+    rapt_status status = choose_context(card, stream, visit);
+    if (status != RAPT_OK) leave(visit);
+    return status;
+}
+
+static unsigned find_entry(rapt_kernel *kernel) {
+    struct CUkern_st *entry;
+    struct CUfunc_st *in_this_context;
+    unsigned result = cu.cuLibraryGetKernel(&entry, kernel->module, "rapt_kernel");
+    if (result) return result;
+    kernel->function = entry;
+    result = cu.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                     kernel->shared_bytes, entry, kernel->card->handle);
+    /* The driver would put off copying the code to the card, and any error, until a launch. */
+    return result ? result : cu.cuKernelGetFunction(&in_this_context, entry);
 }
 
 static rapt_status load(rapt_kernel *kernel, const void *code) {
     /* Planning may happen while a stream is being captured, and must not end the capture. */
     unsigned mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     cu.cuThreadExchangeStreamCaptureMode(&mode);
-    struct CUmod_st *module = NULL;
-    struct CUfunc_st *function = NULL;
-    unsigned result = cu.cuModuleLoadData(&module, code);
+    struct CUlib_st *library;
+    unsigned result = cu.cuLibraryLoadData(&library, code, NULL, NULL, 0, NULL, NULL, 0);
     if (!result) {
-        result = cu.cuModuleGetFunction(&function, module, "rapt_kernel");
-        if (!result) {
-            result = cu.cuFuncSetAttribute(
-                function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel->shared_bytes);
-        }
-        if (result) cu.cuModuleUnload(module);
+        kernel->module = library;
+        result = find_entry(kernel);
+        if (result) cu.cuLibraryUnload(library);
     }
     cu.cuThreadExchangeStreamCaptureMode(&mode);
-    kernel->module = module;
-    kernel->function = function;
     return checked(result, "load", kernel->name);
 }
 
 static void unload(const rapt_kernel *kernel) {
-    cu.cuModuleUnload(kernel->module);
+    cu.cuLibraryUnload(kernel->module);
 }
 
 /* Before sm_90 a kernel cannot wait for the one before, so it must not start early. */

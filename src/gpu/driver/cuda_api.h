@@ -9,6 +9,8 @@
 #define RAPT_CUDA_CONSTANTS(X)                                                                     \
     X(CUDA_ERROR_OUT_OF_MEMORY, 2)                                                                 \
     X(CUDA_ERROR_NO_DEVICE, 100)                                                                   \
+    X(CUDA_ERROR_NOT_SUPPORTED, 801)                                                               \
+    X(CU_DEV_RESOURCE_TYPE_SM, 1)                                                                  \
     X(CU_DEVICE_ATTRIBUTE_WARP_SIZE, 10)                                                           \
     X(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)                                                \
     X(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, 38)                                                       \
@@ -44,16 +46,23 @@ typedef struct rapt_cu_launch {
     unsigned attribute_count;
 } rapt_cu_launch;
 
+typedef struct rapt_cu_resource {
+    unsigned type, hidden[23], processors, rest[11];
+} rapt_cu_resource;
+
 #ifndef CUDA_VERSION
 #define RAPT_CONSTANT(name, value) name = (value),
 enum { RAPT_CUDA_CONSTANTS(RAPT_CONSTANT) };
 #undef RAPT_CONSTANT
 typedef rapt_cu_launch CUlaunchConfig;
+typedef rapt_cu_resource CUdevResource;
 typedef struct CUtensorMap_st CUtensorMap;
 #endif
 
 struct CUctx_st;
-struct CUmod_st;
+struct CUgreenCtx_st;
+struct CUlib_st;
+struct CUkern_st;
 struct CUfunc_st;
 struct _nvrtcProgram;
 
@@ -71,16 +80,26 @@ struct _nvrtcProgram;
     X(unsigned, cuDevicePrimaryCtxRetain, (struct CUctx_st **, int))                               \
     X(unsigned, cuCtxGetCurrent, (struct CUctx_st **))                                             \
     X(unsigned, cuCtxSetCurrent, (struct CUctx_st *))                                              \
+    X(unsigned, cuCtxGetDevice, (int *))                                                           \
+    X(unsigned, cuStreamGetCtx, (struct CUstream_st *, struct CUctx_st **))                        \
     X(unsigned, cuThreadExchangeStreamCaptureMode, (unsigned *))                                   \
-    X(unsigned, cuModuleLoadData, (struct CUmod_st **, const void *))                              \
-    X(unsigned, cuModuleUnload, (struct CUmod_st *))                                               \
-    X(unsigned, cuModuleGetFunction, (struct CUfunc_st **, struct CUmod_st *, const char *))       \
-    X(unsigned, cuFuncSetAttribute, (struct CUfunc_st *, unsigned, int))                           \
+    X(unsigned, cuLibraryLoadData, (struct CUlib_st **, const void *, unsigned *, void **,         \
+                                    unsigned, unsigned *, void **, unsigned))                      \
+    X(unsigned, cuLibraryUnload, (struct CUlib_st *))                                              \
+    X(unsigned, cuLibraryGetKernel, (struct CUkern_st **, struct CUlib_st *, const char *))        \
+    X(unsigned, cuKernelSetAttribute, (unsigned, int, struct CUkern_st *, int))                    \
+    X(unsigned, cuKernelGetFunction, (struct CUfunc_st **, struct CUkern_st *))                    \
     X(unsigned, cuLaunchKernelEx, (const CUlaunchConfig *, struct CUfunc_st *, void **, void **))  \
     X(unsigned, cuMemsetD8Async, (unsigned long long, unsigned char, size_t, struct CUstream_st *))\
     X(unsigned, cuTensorMapEncodeTiled,                                                            \
       (CUtensorMap *, unsigned, uint32_t, void *, const uint64_t *, const uint64_t *,              \
        const uint32_t *, const uint32_t *, unsigned, unsigned, unsigned, unsigned))
+
+/* Green contexts, which hold part of a card, came with CUDA 12.4. */
+#define RAPT_CUDA_GREEN_FUNCTIONS(X)                                                               \
+    X(unsigned, cuStreamGetGreenCtx, (struct CUstream_st *, struct CUgreenCtx_st **))              \
+    X(unsigned, cuCtxFromGreenCtx, (struct CUctx_st **, struct CUgreenCtx_st *))                   \
+    X(unsigned, cuCtxGetDevResource, (struct CUctx_st *, CUdevResource *, unsigned))
 
 #define RAPT_NVRTC_FUNCTIONS(X)                                                                    \
     X(unsigned, nvrtcVersion, (int *, int *))                                                      \

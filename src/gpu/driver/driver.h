@@ -9,11 +9,12 @@
 typedef struct rapt_card {
     const struct rapt_driver *driver;
     int index;
+    int handle;       /* CUDA's own number for it */
     int driver_major; /* of CUDA; 0 for HIP */
     rapt_target target;
     char name[128];
     int64_t memory_bytes;
-    _Atomic(void *) context; /* the driver's own */
+    _Atomic(void *) primary; /* CUDA's primary context, once it has been needed */
     _Atomic(const rapt_kernel *) merge_kernel;
 } rapt_card;
 
@@ -27,15 +28,22 @@ struct rapt_kernel {
     rapt_kernel *next;
 };
 
+/* A thread's stay on a card, from `enter` to `leave`. */
+typedef struct rapt_visit {
+    intptr_t previous; /* the context or device that was current */
+    bool switched;
+    int withheld_processors; /* how many of the card's the caller's context lacks */
+} rapt_visit;
+
 typedef struct rapt_driver {
     const char *name;
     /* The other calls need this one to have succeeded. */
     rapt_status (*count)(int *count);
     /* Fills in the card whose index is set, without making a context. */
     rapt_status (*describe)(rapt_card *card);
-    /* Makes the card current on this thread, and then restores what was. */
-    rapt_status (*enter)(rapt_card *card, intptr_t *previous);
-    void (*leave)(const rapt_card *card, intptr_t previous);
+    /* Makes the card current on this thread for work on `stream`, and then restores what was. */
+    rapt_status (*enter)(rapt_card *card, void *stream, rapt_visit *visit);
+    void (*leave)(const rapt_visit *visit);
 
     /* These need the card to be current. `load` sets the module and the function. */
     rapt_status (*load)(rapt_kernel *kernel, const void *code);

@@ -95,16 +95,17 @@ static rapt_status describe(rapt_card *card) {
     return read_attribute(card, hipDeviceAttributeMaxSharedMemoryPerBlock, &target->shared_bytes);
 }
 
-static rapt_status enter(rapt_card *card, intptr_t *previous) {
+static rapt_status enter(rapt_card *card, void *stream, rapt_visit *visit) {
+    (void)stream;
     int current;
     RAPT_TRY(checked(hip.hipGetDevice(&current), "read", "the current device"));
-    *previous = current;
-    if (current == card->index) return RAPT_OK;
+    *visit = (rapt_visit){.previous = current, .switched = current != card->index};
+    if (!visit->switched) return RAPT_OK;
     return checked(hip.hipSetDevice(card->index), "switch to", card->name);
 }
 
-static void leave(const rapt_card *card, intptr_t previous) {
-    if (previous != card->index) hip.hipSetDevice((int)previous);
+static void leave(const rapt_visit *visit) {
+    if (visit->switched) hip.hipSetDevice((int)visit->previous);
 }
 
 static rapt_status load(rapt_kernel *kernel, const void *code) {

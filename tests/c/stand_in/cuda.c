@@ -7,14 +7,15 @@
 
 #define DEFAULT_SHARED_BYTES 49152
 #define INVALID_VALUE 1
+#define PER_THREAD_STREAM 2
 
 /* Handles differ from ordinals, so that taking one for the other shows. */
 #define FIRST_DEVICE 100
 
 RAPT_CUDA_FUNCTIONS(EXPORT)
+RAPT_CUDA_GREEN_FUNCTIONS(EXPORT)
 
-static atomic_bool started;
-static struct CUctx_st { atomic_bool retained; } contexts[STAND_IN_CARDS];
+static atomic_bool started, retained[STAND_IN_CARDS];
 static _Thread_local unsigned capture_mode;
 
 static int card_of(int device) {
@@ -88,22 +89,68 @@ unsigned cuDeviceTotalMem_v2(size_t *bytes, int device) {
 
 unsigned cuDevicePrimaryCtxRetain(struct CUctx_st **context, int device) {
     MAY_FAIL();
-    *context = &contexts[card_of(device)];
-    if (!atomic_exchange(&(*context)->retained, true)) stand_in.contexts++;
+    *context = stand_in_primary_context(card_of(device));
+    if (!atomic_exchange(&retained[card_of(device)], true)) stand_in.contexts++;
     return 0;
 }
 
 unsigned cuCtxGetCurrent(struct CUctx_st **context) {
     MAY_FAIL();
-    int card = stand_in_current_card();
-    *context = card == STAND_IN_NO_CARD ? NULL : &contexts[card];
+    *context = stand_in_current_context();
     return 0;
 }
 
 unsigned cuCtxSetCurrent(struct CUctx_st *context) {
     MAY_FAIL();
-    INSIST(!context || (context >= contexts && context < contexts + card_count()));
-    stand_in_set_current_card(context ? (int)(context - contexts) : STAND_IN_NO_CARD);
+    INSIST(!context || card_name(context->card));
+    stand_in_set_current_context(context);
+    return 0;
+}
+
+unsigned cuCtxGetDevice(int *device) {
+    MAY_FAIL();
+    INSIST(stand_in_current_context());
+    *device = FIRST_DEVICE + stand_in_current_card();
+    return 0;
+}
+
+unsigned cuCtxGetDevResource(struct CUctx_st *context, CUdevResource *resource, unsigned type) {
+    MAY_FAIL();
+    INSIST(type == CU_DEV_RESOURCE_TYPE_SM);
+    *resource = (CUdevResource){type, .processors = context->processors ? context->processors
+                                                                        : STAND_IN_PROCESSORS};
+    return 0;
+}
+
+static stand_in_context *context_of(const stand_in_stream *stream) {
+    return (uintptr_t)stream <= PER_THREAD_STREAM ? stand_in_current_context() : stream->context;
+}
+
+static bool is_current(const stand_in_stream *stream) {
+    return context_of(stream) && context_of(stream) == stand_in_current_context();
+}
+
+unsigned cuStreamGetCtx(struct CUstream_st *stream, struct CUctx_st **context) {
+    MAY_FAIL();
+    INSIST(context_of(stream));
+    if (context_of(stream)->processors && stand_in.driver_major < 13) {
+        return CUDA_ERROR_NOT_SUPPORTED;
+    }
+    *context = context_of(stream);
+    return 0;
+}
+
+/* A green context's handle is its context's. */
+unsigned cuStreamGetGreenCtx(struct CUstream_st *stream, struct CUgreenCtx_st **green) {
+    MAY_FAIL();
+    *green = context_of(stream)->processors ? (struct CUgreenCtx_st *)context_of(stream) : NULL;
+    return 0;
+}
+
+unsigned cuCtxFromGreenCtx(struct CUctx_st **context, struct CUgreenCtx_st *green) {
+    MAY_FAIL();
+    INSIST(green);
+    *context = (stand_in_context *)green;
     return 0;
 }
 
@@ -114,33 +161,46 @@ unsigned cuThreadExchangeStreamCaptureMode(unsigned *mode) {
     return 0;
 }
 
-unsigned cuModuleLoadData(struct CUmod_st **handle, const void *code) {
+/* NOLINTBEGIN(readability-non-const-parameter): these are the driver's declarations. */
+unsigned cuLibraryLoadData(struct CUlib_st **library, const void *code, unsigned *jit_options,
+                           void **jit_values, unsigned jit_count, unsigned *options, void **values,
+                           unsigned count) {
+    /* NOLINTEND(readability-non-const-parameter) */
     MAY_FAIL();
     INSIST(capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED);
+    INSIST(!jit_options && !jit_values && !jit_count && !options && !values && !count);
     module *m = module_load(code);
     m->allowed_shared_bytes = DEFAULT_SHARED_BYTES;
-    *handle = (struct CUmod_st *)m;
+    *library = (struct CUlib_st *)m;
     return 0;
 }
 
-unsigned cuModuleUnload(struct CUmod_st *handle) {
-    module_unload((module *)handle);
+unsigned cuLibraryUnload(struct CUlib_st *library) {
+    module_unload((module *)library);
     return 0;
 }
 
-unsigned cuModuleGetFunction(struct CUfunc_st **function, struct CUmod_st *handle,
-                             const char *name) {
+unsigned cuLibraryGetKernel(struct CUkern_st **kernel, struct CUlib_st *library, const char *name) {
     MAY_FAIL();
-    INSIST(handle && strcmp(name, "rapt_kernel") == 0);
-    *function = (struct CUfunc_st *)handle;
+    INSIST(library && strcmp(name, "rapt_kernel") == 0);
+    *kernel = (struct CUkern_st *)library;
     return 0;
 }
 
-unsigned cuFuncSetAttribute(struct CUfunc_st *function, unsigned attribute, int value) {
+/* A function runs in one context alone, so this gives none that a launch would take. */
+unsigned cuKernelGetFunction(struct CUfunc_st **function, struct CUkern_st *kernel) {
     MAY_FAIL();
-    module *m = (module *)function;
+    INSIST(capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED);
+    INSIST(((module *)kernel)->card == stand_in_current_card());
+    *function = NULL;
+    return 0;
+}
+
+unsigned cuKernelSetAttribute(unsigned attribute, int value, struct CUkern_st *kernel, int device) {
+    MAY_FAIL();
+    module *m = (module *)kernel;
     INSIST(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
-    INSIST(value >= 0 && value <= card_shared_bytes(m->card));
+    INSIST(card_of(device) == m->card && value >= 0 && value <= card_shared_bytes(m->card));
     m->allowed_shared_bytes = (unsigned)value;
     return 0;
 }
@@ -149,7 +209,7 @@ unsigned cuLaunchKernelEx(const rapt_cu_launch *config, struct CUfunc_st *functi
                           void **arguments, void **extra) {
     MAY_FAIL();
     const module *m = (const module *)function;
-    INSIST(capture_mode == 0 && arguments && !extra);
+    INSIST(m && capture_mode == 0 && arguments && !extra && is_current(config->stream));
     INSIST(config->grid[1] == 1 && config->grid[2] == 1);
     INSIST(config->block[1] == 1 && config->block[2] == 1);
     stand_in_launch launch = {.blocks = config->grid[0],
@@ -176,8 +236,7 @@ unsigned cuLaunchKernelEx(const rapt_cu_launch *config, struct CUfunc_st *functi
 unsigned cuMemsetD8Async(unsigned long long address, unsigned char value, size_t bytes,
                          struct CUstream_st *stream) {
     MAY_FAIL();
-    (void)stream;
-    INSIST(card_name(stand_in_current_card()) && address && !value);
+    INSIST(is_current(stream) && address && !value);
     stand_in.cleared_bytes += bytes;
     return 0;
 }

@@ -6,7 +6,8 @@
 
 stand_in_state stand_in = {.cards = {"sm_90"}, .driver_major = 13};
 
-static _Thread_local int current_card = STAND_IN_NO_CARD;
+static stand_in_context primaries[STAND_IN_CARDS] = {{.card = 0}, {.card = 1}, {.card = 2}};
+static _Thread_local stand_in_context *current;
 static _Thread_local stand_in_launch last_launch;
 
 const stand_in_launch *stand_in_last_launch(void) {
@@ -14,11 +15,23 @@ const stand_in_launch *stand_in_last_launch(void) {
 }
 
 int stand_in_current_card(void) {
-    return current_card;
+    return current ? current->card : STAND_IN_NO_CARD;
 }
 
 void stand_in_set_current_card(int card) {
-    current_card = card;
+    current = card == STAND_IN_NO_CARD ? NULL : &primaries[card];
+}
+
+stand_in_context *stand_in_current_context(void) {
+    return current;
+}
+
+void stand_in_set_current_context(stand_in_context *context) {
+    current = context;
+}
+
+stand_in_context *stand_in_primary_context(int card) {
+    return &primaries[card];
 }
 
 void broken_rule(const char *call, const char *rule) {
@@ -64,7 +77,7 @@ static bool can_run(const char *card, const char *arch) {
 module *module_load(const void *code) {
     module *m = calloc(1, sizeof *m);
     INSIST(m && code);
-    m->card = current_card;
+    m->card = stand_in_current_card();
     read_code(code, m);
     INSIST(can_run(card_name(m->card), m->arch));
     stand_in.loads++;
@@ -72,13 +85,13 @@ module *module_load(const void *code) {
 }
 
 void module_unload(module *m) {
-    INSIST(m->card == current_card);
+    INSIST(m->card == stand_in_current_card());
     stand_in.unloads++;
     free(m);
 }
 
 void record_launch(const module *m, stand_in_launch launch, const void *argument, size_t size) {
-    INSIST(m->card == current_card);
+    INSIST(m->card == stand_in_current_card());
     INSIST(launch.blocks >= 1 && launch.blocks <= INT32_MAX);
     INSIST(launch.threads >= 32 && launch.threads <= 1024 && launch.threads % 32 == 0);
     INSIST(!m->threads || launch.threads == m->threads);
@@ -89,6 +102,7 @@ void record_launch(const module *m, stand_in_launch launch, const void *argument
     for (size_t i = 0; i < size; i++) copy[i] = ((const char *)argument)[i];
 
     launch.card = m->card;
+    launch.context = current;
     memcpy(launch.arch, m->arch, sizeof launch.arch);
     memcpy(launch.argument, argument,
            size < sizeof launch.argument ? size : sizeof launch.argument);

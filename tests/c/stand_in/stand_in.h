@@ -17,8 +17,20 @@
 /* The start of what the stand-in NVRTC makes: this, the architecture, then the options. */
 #define STAND_IN_CODE "stand-in "
 
+/* A CUDA context. A test makes one of its own by filling this in. */
+typedef struct CUctx_st {
+    int card;
+    unsigned processors; /* of a green context; 0 for the whole card */
+} stand_in_context;
+
+/* A CUDA stream other than a default one. */
+typedef struct CUstream_st {
+    stand_in_context *context;
+} stand_in_stream;
+
 typedef struct stand_in_launch {
     int card;
+    const stand_in_context *context;
     unsigned blocks, threads, shared_bytes, cluster;
     bool overlapped;
     void *stream;
@@ -54,7 +66,10 @@ extern stand_in_state stand_in;
 /* These are the calling thread's. */
 const stand_in_launch *stand_in_last_launch(void);
 int stand_in_current_card(void);
-void stand_in_set_current_card(int card);
+void stand_in_set_current_card(int card); /* makes its primary context current */
+stand_in_context *stand_in_current_context(void);
+void stand_in_set_current_context(stand_in_context *context);
+stand_in_context *stand_in_primary_context(int card);
 #pragma GCC visibility pop
 
 #endif
