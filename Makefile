@@ -90,13 +90,20 @@ extension: tools ## Also build the Python package, for PYTHONPATH=python
 
 # Starts a recipe line that needs the listed programs, and ends it early if one is missing.
 needs = for tool in $(1); do command -v $$tool > /dev/null && continue; $(call skip,no $$tool); done
-skip = mkdir -p $(results); echo "$@ skipped: $(1)" | tee $(results)/$@.skipped; \
-       exit $(if $(STRICT),1,0)
-needs_cmocka = $(call needs,$(CLANG) pkg-config); pkg-config --exists cmocka || { $(call skip,no cmocka); }
+# Say why the whole step, or a part of it, did not run.
+skip = $(call excuse,skipped,$(1))
+omit = $(call excuse,partial,$(1))
+excuse = mkdir -p $(results); echo "$@ $(1): $(2)" | tee $(results)/$@.$(1); exit $(if $(STRICT),1,0)
+
+# Any C compiler builds the tests, but only clang with its runtime libraries builds the fuzzers.
+has_libfuzzer = $(shell echo 'int LLVMFuzzerTestOneInput(void) { return 0; }' | \
+                        $(CLANG) -fsanitize=fuzzer,address -xc - -o /dev/null 2> /dev/null && echo ON)
+test_cc = $(if $(has_libfuzzer),$(CLANG),$(CC))
 
 c_files = $(shell find include src cli python tests examples -name '*.[ch]' -o -name '*.cu')
-sanitized = cmake -S . --log-level=WARNING -DCMAKE_C_COMPILER=$(CLANG) -DRAPT_TESTS=ON \
+sanitized = cmake -S . --log-level=WARNING -DCMAKE_C_COMPILER=$(test_cc) -DRAPT_TESTS=ON \
             -DCMAKE_C_FLAGS_RELEASE=-O1
+fuzzed = -DRAPT_FUZZ=$(or $(has_libfuzzer),OFF) -DRAPT_SANITIZE=address,undefined
 ctest = ctest -j $(JOBS) --output-on-failure --no-tests=error --output-junit $(results)/$@.xml
 pytest = $(python) -m pytest -q --junitxml $(results)/$@.xml
 # Each worker has one core, on which PyTorch's idle threads would spin.
@@ -111,30 +118,28 @@ lint-python: tools
 	mypy
 
 lint-tidy: extension
-	@$(call needs,$(CLANG_TIDY)); $(needs_cmocka); \
-	$(sanitized) -B build/lint -DRAPT_PYTHON=ON -DRAPT_FUZZ=ON \
-	    -DRAPT_SANITIZE=address,undefined -DPython_EXECUTABLE=$(python) && \
+	@$(call needs,$(CLANG_TIDY)); \
+	$(sanitized) -B build/lint $(fuzzed) -DRAPT_PYTHON=ON -DPython_EXECUTABLE=$(python) && \
 	$(python) tests/tidy.py $(CLANG_TIDY) build/lint $(JOBS)
 
 test-python: extension ## Run pytest, but for the tests that need a GPU
 	$(parallel_pytest) -m 'not gpu'
 
 test-emulated: extension ## Run the contract and the mixes of options on emulated GPUs
-	@$(needs_cmocka); \
-	cmake -S . -B build/emulator --log-level=WARNING -DCMAKE_C_COMPILER=$(CLANG) -DRAPT_TESTS=ON && \
-	cmake --build build/emulator --target rapt_emulator -- -s && \
+	cmake -S . -B build/emulator --log-level=WARNING -DCMAKE_C_COMPILER=$(test_cc) -DRAPT_TESTS=ON
+	cmake --build build/emulator --target rapt_emulator -- -s
 	build/emulator/emulate $(parallel_pytest) tests/python/test_contract_*.py \
 	    tests/python/test_mixes.py tests/python/test_accuracy.py
 
 test-c: tools ## Run the C tests, the fuzzers and the GPU emulator under ASan and UBSan
-	@$(needs_cmocka); \
-	$(sanitized) -B build/address -DRAPT_FUZZ=ON -DRAPT_SANITIZE=address,undefined && \
-	cmake --build build/address -- -s && $(ctest) --test-dir build/address
+	$(sanitized) -B build/address $(fuzzed)
+	cmake --build build/address -- -s
+	$(ctest) --test-dir build/address
+	@[ "$(has_libfuzzer)" ] || { $(call omit,the fuzzers need $(CLANG) and its runtime libraries); }
 
 test-threads: tools
-	@$(needs_cmocka); \
-	$(sanitized) -B build/thread -DRAPT_CLI=OFF -DRAPT_SANITIZE=thread && \
-	cmake --build build/thread --target rapt_host_tests rapt_cpu_tests -- -s && \
+	$(sanitized) -B build/thread -DRAPT_CLI=OFF -DRAPT_SANITIZE=thread
+	cmake --build build/thread --target rapt_host_tests rapt_cpu_tests -- -s
 	$(ctest) --test-dir build/thread -L threads
 
 test-kernels: extension ## Compile GPU kernels for every architecture, and fail on a spill

@@ -27,8 +27,10 @@ def main(folder):
         counts = Counter(outcomes(folder / f"{step}.xml"))
         total += counts
         verdict, note = "ok", tally(counts) if counts else ""
-        if (skip := folder / f"{step}.skipped").exists():
-            verdict, note = "skipped", skip.read_text().partition(": ")[2].strip()
+        for extent in ("partial", "skipped"):
+            if (excuse := folder / f"{step}.{extent}").exists():
+                reason = excuse.read_text().partition(": ")[2].strip()
+                verdict, note = extent, f"{note}; {reason}" if note else reason
         if status != "0":
             verdict = "FAILED"
             failed.append(step)

@@ -1,5 +1,4 @@
 # The host's tests. None needs a GPU. The label `threads` is for the thread sanitizer.
-find_library(CMOCKA_LIBRARY cmocka REQUIRED)
 
 file(GLOB stand_in_sources CONFIGURE_DEPENDS stand_in/*.c)
 add_library(rapt_stand_in SHARED ${stand_in_sources})
@@ -12,12 +11,13 @@ endif()
 add_executable(rapt_host_tests harness.c fixtures.c ${suites})
 target_compile_definitions(rapt_host_tests PRIVATE STAND_IN_LIBRARY="$<TARGET_FILE:rapt_stand_in>"
                            STAND_IN_CLANG="${CMAKE_CURRENT_SOURCE_DIR}/stand_in/clang")
-target_link_libraries(rapt_host_tests PRIVATE rapt_options rapt_static rapt_stand_in
-                                              ${CMOCKA_LIBRARY})
+target_link_libraries(rapt_host_tests PRIVATE rapt_options rapt_static rapt_stand_in)
 if(RAPT_CLI)
   target_compile_definitions(rapt_host_tests PRIVATE RAPT_PROGRAM="$<TARGET_FILE:rapt_cli>")
   add_dependencies(rapt_host_tests rapt_cli)
 endif()
+# GCC's sanitizers are shared libraries, and the linker refuses to wrap their calls in hidden symbols.
+set_target_properties(rapt_host_tests PROPERTIES C_VISIBILITY_PRESET default)
 foreach(function malloc calloc realloc aligned_alloc pthread_create)
   target_link_options(rapt_host_tests PRIVATE LINKER:--wrap=${function})
 endforeach()

@@ -31,23 +31,20 @@ void add_test(const char *file, const char *name, void (*run)(void)) {
 }
 
 void check_holds(const char *text, const char *words, const char *file, int line) {
-    if (!*words || strstr(text, words)) return;
-    print_error("\"%s\" lacks \"%s\"\n", text, words);
-    _fail(file, line);
+    if (!strstr(text, words)) fail_at(file, line, "\"%s\" lacks \"%s\"", text, words);
 }
 
 void check_status(rapt_status got, rapt_status wanted, const char *words, const char *file,
                   int line) {
     if (got != wanted) {
-        print_error("status %d, not %d (%s)\n", got, wanted, got ? rapt_last_error() : words);
-        _fail(file, line);
+        fail_at(file, line, "status %d, not %d (%s)", got, wanted, got ? rapt_last_error() : words);
     }
     if (got) check_holds(rapt_last_error(), words, file, line);
 }
 
 void skip_because(const char *reason) {
-    print_message("skipped: %s\n", reason);
-    skip();
+    printf("skipped: %s\n", reason);
+    exit(EXIT_SUCCESS);
 }
 
 static void keep_line(void *data, const char *line) {
@@ -66,8 +63,6 @@ pid_t start_process(void (*body)(void)) {
     pid_t process = fork();
     assert_true(process >= 0);
     if (process) return process;
-    /* A failure here must not jump back into this process's copy of the test runner. */
-    setenv("CMOCKA_TEST_ABORT", "1", 1);
     body();
     exit(EXIT_SUCCESS);
 }
@@ -115,23 +110,20 @@ static void set_environment(void) {
     rapt_set_log(keep_line, log_text);
 }
 
-static void run_body(void **state) {
-    ((const test *)*state)->run();
-}
-
 static int remove_file(const char *path, const struct stat *status, int kind, struct FTW *place) {
     (void)status, (void)kind, (void)place;
     return remove(path);
 }
 
-static bool passes(test *t) {
+static bool passes(const test *t) {
     char folder[] = "/tmp/rapt-test-XXXXXX";
     if (!mkdtemp(folder)) return false;
     fflush(NULL);
     pid_t process = fork();
     if (process == 0) {
-        const struct CMUnitTest one[] = {{t->name, run_body, .initial_state = t}};
-        exit(chdir(folder) || cmocka_run_group_tests(one, NULL, NULL));
+        assert_int_equal(chdir(folder), 0);
+        t->run();
+        exit(EXIT_SUCCESS);
     }
     int status = -1;
     if (process > 0) waitpid(process, &status, 0);

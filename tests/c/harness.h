@@ -3,17 +3,11 @@
 #ifndef RAPT_TESTS_HARNESS_H
 #define RAPT_TESTS_HARNESS_H
 
+#include "expect.h"
 #include "gpu/jit/kernels.h"
 #include "stand_in/stand_in.h"
 
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/types.h>
-
-#include <cmocka.h>
 
 #define COUNT(array) (sizeof(array) / sizeof(__typeof__(*(array))))
 #define CACHE "cache"
@@ -34,7 +28,7 @@ void add_test(const char *file, const char *name, void (*run)(void));
 void check_status(rapt_status got, rapt_status wanted, const char *words, const char *file,
                   int line);
 void check_holds(const char *text, const char *words, const char *file, int line);
-void skip_because(const char *reason);
+_Noreturn void skip_because(const char *reason);
 
 /* All that the library has logged. */
 const char *logged(void);

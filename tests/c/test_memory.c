@@ -2,6 +2,7 @@
 #include "harness.h"
 
 #include <errno.h>
+#include <math.h>
 #include <pthread.h>
 #include <sys/mman.h>
 
@@ -82,7 +83,7 @@ static rapt_status on_the_cpu(void) {
     rapt_context context = {sizeof context, workspace, sizeof workspace, .threads = 2};
     rapt_status status = rapt_run(plan, &p, &context);
     rapt_plan_destroy(plan);
-    for (size_t i = 0; !status && i < COUNT(out); i++) assert_float_equal(out[i], 1, 1e-5);
+    for (size_t i = 0; !status && i < COUNT(out); i++) assert_true(fabsf(out[i] - 1) <= 1e-5F);
     return status;
 }
 

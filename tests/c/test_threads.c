@@ -1,5 +1,4 @@
-/* Many threads at once; meant for the thread sanitizer. Threads count faults, since cmocka's
- * assertions belong to the main thread. */
+/* Many threads at once; meant for the thread sanitizer. */
 #include "harness.h"
 
 #include <pthread.h>
@@ -57,12 +56,13 @@ TEST(first_use_of_the_gpu_from_every_thread) {
 
 static void *share_a_gpu_plan(void *unused) {
     rapt_context context = context_for(plans[RAPT_BACKWARD]);
-    context.stream = &context;
+    stand_in_stream own = {stand_in_primary_context(0)};
+    context.stream = &own;
     rapt_problem p = backward_problem(RAPT_CUDA, 2, 300 - tickets++);
     pthread_barrier_wait(&start);
     for (int round = 0; round < 100; round++) {
         expect(!rapt_run(plans[RAPT_BACKWARD], &p, &context));
-        expect(stand_in_last_launch()->stream == &context);
+        expect(stand_in_last_launch()->stream == &own);
     }
     return unused;
 }

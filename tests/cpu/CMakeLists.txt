@@ -2,12 +2,6 @@
 add_library(rapt_cpu_suites OBJECT fixture.c test_memory.c test_numbers.c test_threads.c)
 target_link_libraries(rapt_cpu_suites PUBLIC rapt_options rapt_static Threads::Threads m)
 target_compile_options(rapt_cpu_suites PRIVATE -O1)
-if(CMAKE_CROSSCOMPILING)
-  target_compile_definitions(rapt_cpu_suites PRIVATE WITHOUT_CMOCKA)
-else()
-  find_library(CMOCKA_LIBRARY cmocka REQUIRED)
-  target_link_libraries(rapt_cpu_suites PUBLIC ${CMOCKA_LIBRARY})
-endif()
 
 add_executable(rapt_cpu_tests)
 target_link_libraries(rapt_cpu_tests PRIVATE rapt_cpu_suites)

@@ -2,14 +2,8 @@
 
 #include "cpu/families.h"
 
-#include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
-
-/* A cross build has no cmocka for its target. */
-#ifndef WITHOUT_CMOCKA
-#include <cmocka.h>
-#endif
 
 #define MAX_TESTS 64
 #define MAX_BLOCKS 1024
@@ -41,9 +35,6 @@ void fail_test(const char *file, int line, const char *format, ...) {
     vfprintf(stderr, format, arguments);
     va_end(arguments);
     fputc('\n', stderr);
-#ifndef WITHOUT_CMOCKA
-    fail();
-#endif
     exit(1);
 }
 
@@ -189,8 +180,7 @@ void run_both(const rapt_problem *p) {
     run_with(p, RAPT_BACKWARD, (rapt_context){0});
 }
 
-static void run_everywhere(void **state) {
-    const test *t = *state;
+static void run_everywhere(const test *t) {
     for (const rapt_cpu_family *f = rapt_cpu_families; f->available; f++) {
         /* Where fp32 has no kernels of its own, the family that lends them covers it. */
         for (int wide = 0; f->available() && wide <= (f->wide == f->narrow); wide++) {
@@ -211,16 +201,9 @@ int main(int argc, char **argv) {
             tests[chosen++] = tests[i];
     }
     if (!chosen) return 2;
-#ifdef WITHOUT_CMOCKA
     EACH (i, chosen) {
-        run_everywhere(&(void *){&tests[i]});
+        run_everywhere(&tests[i]);
         printf("ok %s\n", tests[i].name);
     }
     return 0;
-#else
-    struct CMUnitTest list[MAX_TESTS];
-    EACH (i, chosen)
-        list[i] = (struct CMUnitTest){tests[i].name, run_everywhere, NULL, NULL, &tests[i]};
-    return _cmocka_run_group_tests("cpu", list, (size_t)chosen, NULL, NULL);
-#endif
 }
