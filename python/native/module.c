@@ -70,12 +70,27 @@ static bool build_merge(PyObject *const *args, place *where, rapt_merge_problem 
            bind_merged(&a[3], a, false, false, &m->lse, NULL);
 }
 
+static PyObject *merge(PyObject *self, PyObject *const *args, Py_ssize_t count);
+
+/* The library refuses a stride of 0 between parts as a forgotten one, so expanded parts are copied.
+ */
+static PyObject *merge_with_copy(PyObject *const *args, int expanded, bool torch) {
+    PyObject *copied[] = {args[0], args[1], args[2], args[3]};
+    copied[expanded] = PyObject_CallMethod(args[expanded], torch ? "contiguous" : "copy", NULL);
+    PyObject *done = copied[expanded] ? merge(NULL, copied, COUNT(copied)) : NULL;
+    Py_XDECREF(copied[expanded]);
+    return done;
+}
+
 static PyObject *merge(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     (void)self;
     place where = {0};
     rapt_merge_problem problem;
     rapt_context context = {.struct_size = sizeof context};
     if (!check_count(count, 4) || !build_merge(args, &where, &problem)) return NULL;
+    if (!problem.part_out_stride || !problem.part_lse_stride) {
+        return merge_with_copy(args, problem.part_out_stride != 0, where.torch);
+    }
     if (where.torch && !torch_lend(&where, &context)) return NULL;
     PyThreadState *thread = PyEval_SaveThread();
     rapt_status status = rapt_merge(&problem, &context);

@@ -356,6 +356,8 @@ static bool measure_pages(builder *b, const rows *k) {
         return fail(PyExc_ValueError, "page_table's rows must be contiguous");
     }
     p->page_table_stride = table->shape[0] > 1 ? table->stride[0] : table->shape[1];
+    if (!table->shape[1]) p->page_table_stride = 0;
+    if (!p->page_table_stride) p->flags |= RAPT_SHARED_PAGE_TABLE;
     p->page_size = k->tokens;
     p->page_count = k->entries;
     if (b->value[ARG_CACHE_INDEX]) p->cache_entries = table->shape[0];
@@ -481,6 +483,8 @@ bool problem_build(rapt_pass pass, PyObject *const *arguments, call *c) {
     for (int f = 0; f < FIELDS; f++) {
         if (b.value[f] && !bind_field(&b, f)) return false;
     }
+    /* The library would take a len_new of 0 beside other strides for a forgotten one. */
+    if (!c->problem.len_new) c->problem.k_new.stride[0] = c->problem.k_new.stride[1] = 0;
     /* The passes share their options, and backward has no use for this one. */
     if (pass == RAPT_BACKWARD) c->problem.splits = 0;
     c->problem.device = device_of(&c->where);

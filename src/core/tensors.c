@@ -192,7 +192,7 @@ static int64_t blocks(int64_t tokens, int64_t block) {
     return block ? (tokens + block - 1) / block : 0;
 }
 
-static int64_t key_entries(const rapt_problem *p) {
+int64_t rapt_key_entries(const rapt_problem *p) {
     if (p->page_table) return p->page_count;
     return p->cache_index ? p->cache_entries : p->batch;
 }
@@ -216,7 +216,7 @@ rapt_status rapt_tensors_check(const rapt_problem *p, rapt_pass pass, rapt_stage
         [TWO] = 2,
         [BATCH] = p->batch,
         [QUERY_ENTRIES] = p->batch,
-        [KEY_ENTRIES] = key_entries(p),
+        [KEY_ENTRIES] = rapt_key_entries(p),
         [NEW_ENTRIES] = p->batch,
         [LEN_Q] = p->len_q,
         [LEN_K] = p->len_k,

@@ -8,7 +8,7 @@
 #include <math.h>
 #include <string.h>
 
-#define KNOWN_FLAGS (2 * (uint64_t)RAPT_FAST_ACCUMULATE - 1)
+#define KNOWN_FLAGS (2 * (uint64_t)RAPT_SHARED_PAGE_TABLE - 1)
 
 /* Past this, a struct_size is garbage and not a later version. */
 #define MAX_STRUCT_BYTES 16384
@@ -125,7 +125,7 @@ static rapt_status check_scores(rapt_problem *p) {
     NEEDS_FLAG(scale, RAPT_HAS_SCALE);
     RAPT_REQUIRE(isfinite(p->scale), "scale is %g, but must be finite", (double)p->scale);
     RAPT_REQUIRE(p->softcap == 0.0f || (p->softcap >= FLT_MIN && p->softcap <= FLT_MAX),
-                 "softcap is %g, but must be 0 or a positive, finite, normal number",
+                 "softcap is %g, but must be a positive, finite, normal fp32 number, or 0 for none",
                  (double)p->softcap);
     if (!(p->flags & RAPT_HAS_SCALE)) {
         p->scale = (float)(1.0 / sqrt((double)(p->dim_qk + (p->qv.type ? p->dim_v : 0))));
@@ -141,13 +141,22 @@ static int64_t window_side(int64_t side, uint64_t given) {
     return given ? clamp(side, -RAPT_UNBOUNDED, RAPT_UNBOUNDED) : RAPT_UNBOUNDED;
 }
 
+#define EMPTY_WINDOW(side)                                                                         \
+#side " is %" PRId64 ", so the window hides every key: a negative side is an offset; for a "   \
+          "side with no bound, give 0 without its flag"
+
 static rapt_status check_masks(rapt_problem *p) {
     NEEDS_FLAG(window_left, RAPT_HAS_WINDOW_LEFT);
     NEEDS_FLAG(window_right, RAPT_HAS_WINDOW_RIGHT);
     IN_RANGE(chunk, 0, INT64_MAX);
+    int64_t left = p->window_left, right = p->window_right;
     p->window_left = window_side(p->window_left, p->flags & RAPT_HAS_WINDOW_LEFT);
     p->window_right = window_side(p->window_right, p->flags & RAPT_HAS_WINDOW_RIGHT);
     if (p->flags & RAPT_CAUSAL && p->window_right > 0) p->window_right = 0;
+    /* Other libraries write "no bound" as a negative side. A window that is moved to one side of
+     * the query has a positive side too, so this refuses none of those. */
+    RAPT_REQUIRE(p->window_left >= 0 || p->window_right > 0, EMPTY_WINDOW(window_left), left);
+    RAPT_REQUIRE(p->window_right >= 0 || p->window_left > 0, EMPTY_WINDOW(window_right), right);
     p->chunk = clamp(p->chunk, 0, RAPT_UNBOUNDED);
 
     NEEDS(block_q, block_mask.type);
@@ -180,6 +189,8 @@ static rapt_status check_cache(const rapt_problem *p) {
     NEEDS(page_table_stride, page_table);
     EXCLUDES(keys.offsets, cache_index);
     EXCLUDES(keys.offsets, page_table);
+    FLAG_NEEDS(RAPT_SHARED_PAGE_TABLE, p->page_table && !p->page_table_stride,
+               "page_table with a page_table_stride of 0");
     ALIGNED(cache_index);
     ALIGNED(page_table);
     if (p->cache_index) IN_RANGE(cache_entries, p->batch > 0, INT32_MAX);
@@ -190,10 +201,13 @@ static rapt_status check_cache(const rapt_problem *p) {
     IN_RANGE(page_table_stride, 0, INT32_MAX);
     int64_t rows = p->cache_index ? p->cache_entries : p->batch;
     int64_t columns = (p->len_k + p->page_size - 1) / p->page_size;
-    RAPT_REQUIRE(rows < 2 || !p->page_table_stride || p->page_table_stride >= columns,
+    RAPT_REQUIRE(rows < 2 || p->flags & RAPT_SHARED_PAGE_TABLE || p->page_table_stride >= columns,
                  "page_table_stride is %" PRId64 ", but len_k, %" PRId64 ", needs rows of %" PRId64
-                 " pages",
-                 p->page_table_stride, p->len_k, columns);
+                 " pages%s",
+                 p->page_table_stride, p->len_k, columns,
+                 p->page_table_stride ? ""
+                                      : "; set it, or RAPT_SHARED_PAGE_TABLE if one row serves "
+                                        "every sequence");
     return RAPT_OK;
 }
 
@@ -219,6 +233,51 @@ static rapt_status check_append(const rapt_problem *p) {
     IN_RANGE(rotary_dim, 2, p->dim_qk);
     RAPT_REQUIRE(p->rotary_dim % 2 == 0, "rotary_dim is %" PRId64 ", but must be even",
                  p->rotary_dim);
+    return RAPT_OK;
+}
+
+/* A run may have a length of 0 for a step with nothing to do. A plan's lengths are upper bounds, so
+ * a 0 there, beside strides that make room for tokens, was forgotten. */
+static rapt_status check_planned_lengths(const rapt_problem *p) {
+    if (!p->batch || !p->len_q) return RAPT_OK;
+    int sequence_axis = p->new_keys.offsets ? RAPT_TOKEN_AXIS : RAPT_BATCH_AXIS;
+    RAPT_REQUIRE(p->len_new || !p->k_new.type || !p->k_new.stride[sequence_axis],
+                 "len_new is 0, so k_new would never be appended; plan with the most tokens that "
+                 "k_new will hold, and give 0 only to a run");
+    RAPT_REQUIRE(p->len_k || !p->page_table_stride,
+                 "len_k is 0, so no page would ever be read; plan with the tokens that a row of "
+                 "page_table can hold");
+    RAPT_REQUIRE(p->len_k || !p->len_new || p->new_keys.lengths,
+                 "len_k is 0, so the cache has no room for k_new; it must count the free room too");
+    return RAPT_OK;
+}
+
+/* Whether `extent` entries along one axis run into the next entry of an axis with a wider step. */
+static bool overruns(const rapt_tensor *t, int axis, int64_t extent, int outer,
+                     int64_t outer_extent) {
+    int64_t step = t->stride[axis];
+    return outer_extent > 1 && step > 0 && t->stride[outer] >= step &&
+           t->stride[outer] / step < extent;
+}
+
+/* A size left at 0 takes q's. Where the strides have no room for that, it was forgotten. */
+static rapt_status check_default_sizes(const rapt_problem *given, const rapt_problem *p) {
+    int64_t tokens = p->page_table ? p->page_size : p->len_k;
+    int64_t entries = rapt_key_entries(p);
+    if (!tokens || !entries) return RAPT_OK;
+    RAPT_REQUIRE(given->heads_kv ||
+                     !(overruns(&p->k, RAPT_HEAD_AXIS, p->heads_kv, RAPT_TOKEN_AXIS, tokens) ||
+                       overruns(&p->k, RAPT_HEAD_AXIS, p->heads_kv, RAPT_BATCH_AXIS, entries)),
+                 "heads_kv is 0, which means heads_q, %" PRId64
+                 ", but k's strides have room for fewer heads; set it",
+                 p->heads_q);
+    RAPT_REQUIRE(given->dim_v ||
+                     !(overruns(&p->v, RAPT_LAST_AXIS, p->dim_v, RAPT_HEAD_AXIS, p->heads_kv) ||
+                       overruns(&p->v, RAPT_LAST_AXIS, p->dim_v, RAPT_TOKEN_AXIS, tokens) ||
+                       overruns(&p->out, RAPT_LAST_AXIS, p->dim_v, RAPT_HEAD_AXIS, p->heads_q)),
+                 "dim_v is 0, which means dim_qk, %" PRId64
+                 ", but the rows of v or out are narrower; set it",
+                 p->dim_qk);
     return RAPT_OK;
 }
 
@@ -255,7 +314,8 @@ rapt_status rapt_problem_read(const rapt_problem *given, rapt_pass pass, rapt_st
     RAPT_TRY(check_dropout(p));
     RAPT_TRY(check_cache(p));
     RAPT_TRY(check_append(p));
-    return rapt_tensors_check(p, pass, stage);
+    RAPT_TRY(rapt_tensors_check(p, pass, stage));
+    return stage == RAPT_PLANNING ? check_planned_lengths(p) : check_default_sizes(given, p);
 }
 
 #define SAME(field)                                                                                \
@@ -315,6 +375,11 @@ rapt_status rapt_merge_read(const rapt_merge_problem *given, rapt_merge_problem 
                  "parts, batch, len_q, heads and dim multiply to more than 2^56");
     IN_RANGE(part_out_stride, -RAPT_MAX_ELEMENTS / p->parts, RAPT_MAX_ELEMENTS / p->parts);
     IN_RANGE(part_lse_stride, -RAPT_MAX_ELEMENTS / p->parts, RAPT_MAX_ELEMENTS / p->parts);
+    RAPT_REQUIRE(p->parts == 1 || !p->batch || !p->len_q ||
+                     (p->part_out_stride && p->part_lse_stride),
+                 "%s is 0, so all %" PRId64 " parts would be the first; set it to the elements "
+                 "from one part to the next",
+                 p->part_out_stride ? "part_lse_stride" : "part_out_stride", p->parts);
 
     const unsigned fp32 = RAPT_TYPE_BIT(RAPT_F32);
     const rapt_tensor *tensors[] = {&p->part_out, &p->part_lse, &p->out, &p->lse};

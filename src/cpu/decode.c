@@ -86,10 +86,10 @@ static float score_row(rapt_worker *w, int lane, rapt_interval columns, bool has
     const rapt_problem *p = w->problem;
     const rapt_block *block = w->block;
     int kv_head = block->lanes.head[lane] / rapt_group_size(p);
-    float scale = rapt_score_scale(p, block->batch, kv_head);
+    rapt_scoring scoring = rapt_scoring_of(p, block->batch, kv_head);
     if (!has_addend && !p->qv.type && p->softcap == 0.0f && !p->alibi_slopes.type &&
-        rapt_scale_keeps_order(scale))
-        return scale;
+        rapt_scale_keeps_order(scoring.scale))
+        return scoring.scale;
 
     /* The tile's kernel serves, with the keys across its lanes. */
     float *scores = rapt_matrix_at(w->decode.scores, lane, 0).at;
@@ -101,8 +101,6 @@ static float score_row(rapt_worker *w, int lane, rapt_interval columns, bool has
                       .addend = has_addend ? w->line[0] : NULL};
     if (p->qv.type) tile.latent = rapt_matrix_at(w->decode.latent_scores, lane, 0).at;
     if (has_addend) rapt_addend_row(w, lane, columns, tile.addend);
-    rapt_scoring scoring = {scale, rapt_latent_scale(p, block->batch, kv_head), p->softcap, false,
-                            0};
     w->kernels->score(&tile, &scoring);
     if (p->alibi_slopes.type) {
         int distance = block->lanes.row[lane] + block->band.shift - columns.begin;

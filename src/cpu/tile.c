@@ -161,11 +161,12 @@ void rapt_tile_compute(rapt_worker *w, const rapt_key_tile *keys, rapt_tile *til
     if (tile->addend) load_addend(w, tile, count);
     if (p->bias.type || p->mask.type) wish_next_addend(w, keys, tile);
 
-    tile->scale = rapt_score_scale(p, block->batch, block->kv_head);
+    rapt_scoring scoring = rapt_scoring_of(p, block->batch, block->kv_head);
+    tile->scale = scoring.scale;
     if (tile->latent || tile->addend || p->softcap != 0.0f || p->alibi_slopes.type ||
         !rapt_scale_keeps_order(tile->scale)) {
-        rapt_scoring scoring = {tile->scale, rapt_latent_scale(p, block->batch, block->kv_head),
-                                p->softcap, p->alibi_slopes.type, block->band.shift};
+        scoring.alibi = p->alibi_slopes.type;
+        scoring.shift = block->band.shift;
         k->score(tile, &scoring);
     }
 

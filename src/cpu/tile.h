@@ -26,6 +26,16 @@ rapt_coverage rapt_masks_cover(const rapt_worker *w, int lane, int count, rapt_i
 /* A row's bias on these columns, or -inf where a mask hides the score. It pads to whole vectors. */
 void rapt_addend_row(const rapt_worker *w, int lane, rapt_interval columns, float *to);
 
+/* Without descales the scale is not multiplied by 1, which would flush a subnormal one. */
+RAPT_INLINE rapt_scoring rapt_scoring_of(const rapt_problem *p, int batch, int kv_head) {
+    rapt_scoring how = {.scale = p->scale, .latent_scale = p->scale, .softcap = p->softcap};
+    if (rapt_is_fp8(p->k.type)) {
+        how.scale = rapt_score_scale(p, batch, kv_head);
+        how.latent_scale = rapt_latent_scale(p, batch, kv_head);
+    }
+    return how;
+}
+
 /* Whether a scale can wait until after the row's largest product has been found. */
 RAPT_INLINE bool rapt_scale_keeps_order(float scale) {
     return scale > 0.0f && scale < RAPT_INFINITY;

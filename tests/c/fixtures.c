@@ -84,6 +84,8 @@ rapt_status merge_on(rapt_device device, int index) {
                             .dim = 64,
                             .part_out = rapt_dense(NOWHERE, RAPT_F32, 8, 4, 64),
                             .part_lse = rapt_dense(NOWHERE, RAPT_F32, 8, 4, 1),
+                            .part_out_stride = 8 * 4 * 64,
+                            .part_lse_stride = 8 * 4,
                             .out = rapt_dense(NOWHERE, RAPT_F32, 8, 4, 64)};
     return rapt_merge(&p, NULL);
 }

@@ -66,6 +66,72 @@ TEST(no_option_is_ignored) {
     BACKWARD_REFUSED(p.d_bias = p.q, "d_bias.type is set, which needs bias.type");
 }
 
+static rapt_problem paged_problem(rapt_device device, int64_t batch, int64_t length) {
+    rapt_problem p = plain_problem(device, batch, length);
+    p.page_table = p.keys.lengths = words;
+    p.page_size = length / 2;
+    p.page_table_stride = 2;
+    p.page_count = 2 * batch;
+    p.k_new = p.v_new = p.q;
+    p.len_new = length;
+    return p;
+}
+
+static rapt_status read_for_plan(const rapt_problem *p) {
+    rapt_problem read;
+    return rapt_problem_read(p, RAPT_FORWARD, RAPT_PLANNING, &read);
+}
+
+#define PLAN_REFUSED(change, words) REFUSED_BY(read_for_plan(&p), paged_problem, change, words)
+#define TAKEN_BY(call, change)                                                                     \
+    do {                                                                                           \
+        rapt_problem p = paged_problem(RAPT_CUDA, 2, 16);                                          \
+        change;                                                                                    \
+        assert_ok(call);                                                                           \
+    } while (0)
+#define PLANNED(change) TAKEN_BY(read_for_plan(&p), change)
+#define RUN(change) TAKEN_BY(read_problem(&p, RAPT_FORWARD), change)
+
+TEST(a_forgotten_field_is_refused) {
+    PLAN_REFUSED(p.page_table_stride = 0, "set it, or RAPT_SHARED_PAGE_TABLE");
+    PLAN_REFUSED((p.page_table_stride = 0, p.batch = 1, p.cache_index = words, p.cache_entries = 2),
+                 "page_table_stride is 0");
+    PLAN_REFUSED(p.flags = RAPT_SHARED_PAGE_TABLE, "a page_table_stride of 0");
+    PLAN_REFUSED(p.len_new = 0, "len_new is 0, so k_new would never be appended");
+    PLAN_REFUSED(
+        (p.len_new = p.k_new.stride[0] = p.v_new.stride[0] = 0, p.new_keys.offsets = words),
+        "len_new is 0");
+    PLAN_REFUSED(p.len_k = 0, "len_k is 0, so no page would ever be read");
+    PLAN_REFUSED(p.len_k = p.page_table_stride = 0, "no room for k_new");
+    REFUSED(p.k = p.v = rapt_dense(p.k.data, RAPT_BF16, 16, 2, 64), "heads_kv is 0, which means");
+    REFUSED(p.k = ((rapt_tensor){p.k.data, RAPT_BF16, {2048, 64, 1024, 1}}), "heads_kv is 0");
+    REFUSED(p.v = rapt_dense(p.v.data, RAPT_BF16, 16, 4, 32), "dim_v is 0, which means");
+}
+
+TEST(a_zero_that_can_be_meant_is_taken) {
+    PLANNED((p.page_table_stride = 0, p.batch = 1));
+    PLANNED((p.page_table_stride = 0, p.flags = RAPT_SHARED_PAGE_TABLE));
+    PLANNED((p.len_new = 0, p.k_new = p.v_new = rapt_dense(NULL, RAPT_BF16, 0, 4, 64)));
+    PLANNED(p.len_q = p.len_k = p.len_new = 0);
+    RUN(p.len_new = 0);
+    RUN(p.len_k = 0);
+    RUN((p.k_new.type = p.v_new.type = 0, p.k_new.data = p.v_new.data = NULL, p.len_new = 0,
+         p.k.stride[2] = p.v.stride[2] = 0));
+}
+
+TEST(merging_needs_the_strides_between_parts) {
+    rapt_tensor t = rapt_dense((void *)words, RAPT_F32, 1, 1, 1);
+    rapt_merge_problem read, m = {sizeof m, .parts = 1,    .batch = 1,    .len_q = 1, .heads = 1,
+                                  .dim = 1, .part_out = t, .part_lse = t, .out = t};
+    assert_ok(rapt_merge_read(&m, &read));
+    m.parts = 2;
+    assert_fails(rapt_merge_read(&m, &read), RAPT_INVALID_ARGUMENT, "part_out_stride is 0");
+    m.part_out_stride = 1;
+    assert_fails(rapt_merge_read(&m, &read), RAPT_INVALID_ARGUMENT, "part_lse_stride is 0");
+    m.len_q = 0;
+    assert_ok(rapt_merge_read(&m, &read));
+}
+
 TEST(defaults_are_filled_in) {
     rapt_problem given = plain_problem(RAPT_CPU, 1, 8), p;
     given.flags |= RAPT_HAS_WINDOW_LEFT | RAPT_HAS_WINDOW_RIGHT;

@@ -68,6 +68,7 @@ static void try_merge(const uint8_t *data, size_t size) {
     rapt_merge_problem p,
         given = {sizeof given, .parts = 2,    .batch = 2,    .len_q = 64, .heads = 4,
                  .dim = 64,    .part_out = t, .part_lse = t, .out = t};
+    given.part_out_stride = given.part_lse_stride = 2 * t.stride[0];
     for (size_t i = 0; i + 4 <= size; i += 4) change(&given, sizeof given, data + i);
     if (rapt_merge_read(&given, &p) != RAPT_OK) return;
     HOLDS(p.parts * p.batch * p.len_q * p.heads * p.dim <= 2 * RAPT_MAX_ELEMENTS);

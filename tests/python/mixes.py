@@ -293,6 +293,10 @@ class Mix:
         o |= {"causal": c.causal, "align": c.align}
         if c.window:
             left, right = rng.randint(-2, self.longest // 2), rng.randint(-2, self.longest // 2)
+            if left < 0 and (c.causal or right <= 0):  # refused, as "no bound" written wrongly
+                left = -left
+            if right < 0 and left == 0:
+                right = -right
             o["window"] = (
                 None if c.window == "right" else left,
                 None if c.window == "left" else right,

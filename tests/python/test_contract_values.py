@@ -152,6 +152,29 @@ def test_extreme_option_values(target, case, queries):
     target.check(*tensors[: 3 if queries == 2 else 4], **EXTREME_OPTIONS[case])
 
 
+FLT_MAX, FLT_MIN = torch.finfo(F32).max, torch.finfo(F32).tiny
+
+
+@pytest.mark.parametrize("queries", [2, 70])
+@pytest.mark.parametrize(
+    ("softcap", "scale", "size"),
+    [
+        *[(cap, 0.125, 1) for cap in (1e36, 1e38, FLT_MAX, FLT_MIN)],
+        (FLT_MAX, 1e-4, 32),
+        (1e30, 1e-21, 1e10),  # scale / softcap is under fp32's range
+        (1e-30, 1e30, 1),  # and over it
+        (2e38, 1e35, 1),  # the cap bends these scores
+        (None, 1e-38, 2e18),
+        (30.0, 1e-38, 2e18),
+    ],
+)
+def test_caps_and_scales_at_the_ends_of_fp32(target, softcap, scale, size, queries):
+    q, k, v, d_out = problem(queries, 200)
+    q[0, 0] = 0
+    tensors = (q * size, k * size, v, d_out)
+    target.check(*tensors[: 3 if queries == 2 else 4], softcap=softcap, scale=scale)
+
+
 @pytest.mark.parametrize("size", [1e-25, 1e25])
 def test_tiny_and_huge_values_and_gradients(target, size):
     q, k, v, d_out = problem(70, 200)

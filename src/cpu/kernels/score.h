@@ -13,6 +13,14 @@ static void hide(float *row, const uint8_t *mask, int64_t step, int count) {
     for (int n = whole; n < count; n++) row[n] = mask[n * step] ? row[n] : -RAPT_INFINITY;
 }
 
+/* Tasks flush subnormal results, so a huge cap has no inverse, and under it a small score's ratio
+ * vanishes. The cap leaves such a score as it is. `unit` gets the tanh. */
+RAPT_INLINE vec cap_scores(vec s, float cap, float inverse_cap, vec *unit) {
+    bool huge = cap > 0x1p64f;
+    *unit = vec_tanh(huge ? s / cap : s * inverse_cap);
+    return huge ? vec_select(vec_abs(*unit) < 0x1p-64f, s, *unit * cap) : *unit * cap;
+}
+
 static void score(rapt_tile *tile, const rapt_scoring *given) {
     const rapt_tile t = *tile;
     const rapt_scoring how = *given;
@@ -25,9 +33,9 @@ static void score(rapt_tile *tile, const rapt_scoring *given) {
             vec s = vec_load(t.scores + at) * how.scale;
             if (t.latent) s = vec_fma(vec_load(t.latent + at), vec_splat(how.latent_scale), s);
             if (how.softcap != 0.0f) {
-                vec unit = vec_tanh(s * inverse_cap);
+                vec unit;
+                s = cap_scores(s, how.softcap, inverse_cap, &unit);
                 if (t.slope) vec_store(t.slope + at, vec_fma(-unit, unit, vec_splat(1.0f)));
-                s = unit * how.softcap;
             }
             if (t.addend) {
                 vec addend = vec_load(t.addend + at);
