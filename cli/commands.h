@@ -6,6 +6,7 @@
 #define EXIT_USAGE 2
 
 int info_command(int argc, char **argv);
+int features_command(int argc, char **argv); /* rapt info --features */
 int check_command(int argc, char **argv);
 int bench_command(int argc, char **argv);
 int tune_command(int argc, char **argv);

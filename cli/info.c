@@ -76,10 +76,15 @@ static rapt_status print_tuning(void) {
 }
 
 int info_command(int argc, char **argv) {
+    if (argc > 1 && !strcmp(argv[1], "--features")) return features_command(argc - 1, argv + 1);
     if (argc > 1) {
         bool asked = !strcmp(argv[1], "--help") || !strcmp(argv[1], "-h");
-        fputs("usage: rapt info\n\nLists the devices, their kernels, the compiler and the cache.\n",
-              asked ? stdout : stderr);
+        fputs(
+            "usage: rapt info [--features TARGET...]\n\n"
+            "Lists the devices, their kernels, the compiler and the cache. With --features, it "
+            "lists\n"
+            "the options that each kernel family takes on targets such as cpu, sm_90 or gfx942.\n",
+            asked ? stdout : stderr);
         return asked ? EXIT_SUCCESS : EXIT_USAGE;
     }
     printf("Rapt %s\n", rapt_version());

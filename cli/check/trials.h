@@ -17,7 +17,7 @@ typedef struct trial {
     outcome outcome;
     rapt_status refusal;
     verdict verdict; /* its message also says why a trial was refused or failed */
-    char kernels[512];
+    char kernels[1024];
     int64_t workspace;
     bool sampled;
     double seconds, fastest, slowest; /* of one run: the median of the rounds, and their range */

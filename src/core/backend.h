@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 #include "core/settings.h"
-#include "rapt.h"
+#include "rules/features.h"
 
 #define RAPT_WORKSPACE_ALIGNMENT 256
 
@@ -35,6 +35,9 @@ typedef struct rapt_backend {
 
 extern const rapt_backend rapt_cpu_backend;
 extern const rapt_backend rapt_gpu_backend;
+
+/* The features that the CPU takes, with any instruction set. */
+rapt_features rapt_cpu_takes(rapt_pass pass);
 
 /* Appends `bytes` to a workspace of size *total, and returns where they start. */
 static inline size_t rapt_reserve(size_t *total, size_t bytes) {

@@ -1,5 +1,6 @@
 /* The CPU back end as core sees it: choosing kernels and sizes, and laying out the workspace. */
 #include "core/backend.h"
+#include "core/features.h"
 #include "cpu/families.h"
 #include "cpu/passes.h"
 #include "cpu/pool.h"
@@ -128,8 +129,26 @@ static void name_kernels(rapt_plan *plan, const rapt_cpu_plan *cpu) {
              tiled && decodes ? " " : "", decodes ? set : "", decodes ? "_decode" : "");
 }
 
+rapt_features rapt_cpu_takes(rapt_pass pass) {
+    rapt_features both = RAPT_EXTENT_FEATURES | RAPT_HOOK_FEATURES | RAPT_FEATURE(BIAS) |
+                         RAPT_MASK_FEATURES | RAPT_FEATURE(SINKS) | RAPT_FEATURE(DROPOUT) |
+                         RAPT_FEATURE(FP32) | RAPT_FEATURE(WIDE_OUT) | RAPT_FEATURE(DETERMINISTIC) |
+                         RAPT_FEATURE(INVARIANT) | RAPT_FEATURE(ANY_LAYOUT);
+    if (pass == RAPT_BACKWARD)
+        return both | RAPT_FEATURE(WIDE_D_OUT) | RAPT_FEATURE(D_LSE) | RAPT_FEATURE(D_BIAS) |
+               RAPT_FEATURE(D_SINKS);
+    return both | RAPT_FEATURE(FP8) | RAPT_FEATURE(FP8_FNUZ) | RAPT_FEATURE(FP8_CACHE) |
+           RAPT_FEATURE(DESCALE) | RAPT_FEATURE(FAST_ACCUMULATE) | RAPT_FEATURE(QV) |
+           RAPT_FEATURE(PAGES) | RAPT_FEATURE(CACHE_INDEX) | RAPT_FEATURE(APPEND) |
+           RAPT_FEATURE(ROTARY) | RAPT_FEATURE(MAX_LOGIT) | RAPT_FEATURE(PROBS) |
+           RAPT_FEATURE(DROPOUT_MASK) | RAPT_FEATURE(SPLITS);
+}
+
 static rapt_status cpu_plan(rapt_plan *plan, rapt_settings *settings) {
     const rapt_problem *p = &plan->problem;
+    char reason[RAPT_REASON_BYTES];
+    if (rapt_list_refuses(rapt_cpu_takes(plan->pass), p, reason))
+        return rapt_fail(RAPT_UNSUPPORTED, "the CPU cannot run this: %s", reason);
     const rapt_cpu_family *family = find_family(settings->family);
     if (!family) {
         char names[128];

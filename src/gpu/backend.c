@@ -202,7 +202,8 @@ static void list_families(const rapt_target *target, char *names, size_t size) {
         return;
     }
     for (const rapt_family *const *family = rapt_families; *family; family++) {
-        if (!(*family)->refusal(target, &plain, RAPT_FORWARD)) {
+        char reason[RAPT_REASON_BYTES];
+        if (!rapt_family_refuses(*family, target, &plain, RAPT_FORWARD, reason)) {
             rapt_append(names, size, ",", (*family)->name);
         }
     }

@@ -4,10 +4,32 @@
 #include "gpu/tuning/tuning.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 
 const rapt_family *const rapt_families[] = {&rapt_decode_family, &rapt_hopper_family,
                                             &rapt_portable_family, NULL};
+
+rapt_features rapt_family_features(const rapt_family *family, const rapt_target *target,
+                                   rapt_pass pass) {
+    rapt_features own = family->takes(target, pass);
+    return own ? own | rapt_side_takes(own, pass) : 0;
+}
+
+bool rapt_family_refuses(const rapt_family *family, const rapt_target *target,
+                         const rapt_problem *problem, rapt_pass pass,
+                         char reason[RAPT_REASON_BYTES]) {
+    rapt_features listed = rapt_family_features(family, target, pass);
+    if (!listed) {
+        snprintf(reason, RAPT_REASON_BYTES, "it has no %s pass on %s",
+                 pass == RAPT_FORWARD ? "forward" : "backward", target->arch);
+        return true;
+    }
+    if (rapt_list_refuses(listed, problem, reason)) return true;
+    const char *refusal = family->refusal ? family->refusal(target, problem, pass) : NULL;
+    if (refusal) snprintf(reason, RAPT_REASON_BYTES, "%s", refusal);
+    return refusal != NULL;
+}
 
 static rapt_status check_dims(const rapt_problem *p, rapt_pass pass) {
     int widest = pass == RAPT_FORWARD ? RAPT_MAX_LATENT_DIM : RAPT_MAX_GPU_DIM;
@@ -24,9 +46,10 @@ static rapt_status named_family(const rapt_choice *choice, const rapt_problem *p
     for (const rapt_family *const *family = rapt_families; *family; family++) {
         rapt_append(names, sizeof names, ", ", (*family)->name);
         if (strcmp((*family)->name, name) != 0) continue;
-        const char *refusal = (*family)->refusal(&choice->target, problem, choice->pass);
+        char refusal[RAPT_REASON_BYTES];
         *found = *family;
-        if (!refusal) return RAPT_OK;
+        if (!rapt_family_refuses(*family, &choice->target, problem, choice->pass, refusal))
+            return RAPT_OK;
         return rapt_fail(RAPT_UNSUPPORTED,
                          "kernels sets family=%s, which cannot run this on %s: %s", name,
                          choice->target.arch, refusal);
@@ -41,8 +64,8 @@ static rapt_status best_family(const rapt_family *const *candidates, const rapt_
     char reasons[1024] = "";
     for (const rapt_family *const *at = candidates; *at; at++) {
         const rapt_family *family = *at;
-        const char *refusal = family->refusal(&choice->target, problem, choice->pass);
-        if (refusal) {
+        char refusal[RAPT_REASON_BYTES];
+        if (rapt_family_refuses(family, &choice->target, problem, choice->pass, refusal)) {
             rapt_append(reasons, sizeof reasons, "; ", family->name);
             rapt_append(reasons, sizeof reasons, ": ", refusal);
             continue;

@@ -2,6 +2,7 @@
 #ifndef RAPT_GPU_SELECTION_H
 #define RAPT_GPU_SELECTION_H
 
+#include "core/features.h"
 #include "gpu/base/family.h"
 
 #define RAPT_MAX_SELECTED (3 * RAPT_MAX_KERNELS)
@@ -15,6 +16,15 @@ typedef struct rapt_selection {
 
 /* In order of preference, ending with null. */
 extern const rapt_family *const rapt_families[];
+
+/* The features that the family and the side passes take between them. */
+rapt_features rapt_family_features(const rapt_family *family, const rapt_target *target,
+                                   rapt_pass pass);
+
+/* Whether the family cannot run the problem. If so, `reason` says why. */
+bool rapt_family_refuses(const rapt_family *family, const rapt_target *target,
+                         const rapt_problem *problem, rapt_pass pass,
+                         char reason[RAPT_REASON_BYTES]);
 
 /* `problem` is normalised. The settings that the family knows are marked as taken. */
 rapt_status rapt_select(const rapt_target *target, const rapt_problem *problem, rapt_pass pass,

@@ -23,7 +23,9 @@ typedef struct rapt_choice {
 
 typedef struct rapt_family {
     const char *name;
-    /* Null, or the reason why this family cannot run the problem. */
+    /* The features that it takes; none if it lacks the pass on the target. */
+    rapt_features (*takes)(const rapt_target *target, rapt_pass pass);
+    /* Optional: null, or why it cannot run a problem although it takes all its features. */
     const char *(*refusal)(const rapt_target *target, const rapt_problem *problem, rapt_pass pass);
     /* Optional: whether a later family is faster on a problem that this one could run. */
     bool (*defers)(const rapt_target *target, const rapt_problem *problem, rapt_pass pass);

@@ -1,8 +1,9 @@
-/* The GPU as a kernel family sees it: what the card has, how to name a kernel, how to launch it. */
+/* The GPU as a kernel family sees it: what the card has, and how to launch a kernel. */
 #ifndef RAPT_GPU_RUNTIME_H
 #define RAPT_GPU_RUNTIME_H
 
 #include "core/backend.h"
+#include "gpu/base/variant.h"
 
 /* What kernel choice may depend on. `rapt compile` fills one in from an architecture's name. */
 typedef struct rapt_target {
@@ -13,23 +14,6 @@ typedef struct rapt_target {
     int lanes;        /* in a warp or wave */
     int64_t l2_bytes;
 } rapt_target;
-
-#define RAPT_MAX_DEFINES 40
-
-/* One translation unit: an embedded source, whose kernel is named `rapt_kernel`, and its -D values.
- * Sources with "hopper" in their path are compiled for sm_90a. */
-typedef struct rapt_variant {
-    const char *source; /* relative to src/, such as "gpu/families/hopper/device/forward.cu" */
-    char name[96];      /* for people */
-    int threads, shared_bytes; /* per block; the shared memory is dynamic */
-    int define_count;
-    struct {
-        const char *name; /* a string literal */
-        int value;
-    } defines[RAPT_MAX_DEFINES];
-} rapt_variant;
-
-void rapt_define(rapt_variant *variant, const char *name, int value);
 
 typedef struct rapt_kernel rapt_kernel;
 

@@ -24,7 +24,7 @@ struct rapt_kernel {
     void *module, *function;
     int threads, shared_bytes;
     rapt_digest key;
-    char name[96];
+    char name[RAPT_NAME_BYTES];
     rapt_kernel *next;
 };
 

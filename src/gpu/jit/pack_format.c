@@ -50,7 +50,7 @@ rapt_status rapt_pack_build(const rapt_pack_item *items, size_t count, rapt_pack
         entry->size = binary->size;
         entry->least_driver = (uint64_t)binary->least_driver;
         memcpy(entry->arch, items[i].recipe->arch, sizeof entry->arch);
-        memcpy(entry->name, items[i].recipe->name, sizeof entry->name);
+        memcpy(entry->name, items[i].recipe->name, sizeof entry->name - 1);
         memcpy((char *)pack + entry->offset, binary->code, binary->size);
         pack->size = entry->offset + entry->size;
     }

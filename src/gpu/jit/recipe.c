@@ -13,14 +13,6 @@ static int source_count;
 static rapt_digest digests[RAPT_MAX_SOURCES];
 static bool includes[RAPT_MAX_SOURCES][RAPT_MAX_SOURCES];
 
-void rapt_define(rapt_variant *variant, const char *name, int value) {
-    /* Counting past the end lets rapt_recipe_make report it. */
-    int slot = variant->define_count++;
-    if (slot >= RAPT_MAX_DEFINES) return;
-    variant->defines[slot].name = name;
-    variant->defines[slot].value = value;
-}
-
 static int source_named(const char *name, size_t length) {
     for (int i = 0; i < source_count; i++) {
         const char *known = rapt_embedded_sources[i].name;
@@ -104,11 +96,14 @@ rapt_status rapt_recipe_make(const rapt_variant *variant, rapt_device device, co
         return rapt_fail(RAPT_COMPILE_ERROR, "%s has %d defines, but the limit is %d",
                          variant->name, variant->define_count, RAPT_MAX_DEFINES);
     }
+    if (variant->name_length >= RAPT_NAME_BYTES) {
+        return rapt_fail(RAPT_COMPILE_ERROR, "%s has a name of %d bytes, but the limit is %d",
+                         variant->name, variant->name_length, RAPT_NAME_BYTES - 1);
+    }
     memset(recipe, 0, sizeof *recipe);
     recipe->device = device;
     snprintf(recipe->name, sizeof recipe->name, "%s", variant->name);
-    bool hopper_only = strstr(variant->source, "hopper") != NULL;
-    snprintf(recipe->arch, sizeof recipe->arch, "%s%s", arch, hopper_only ? "a" : "");
+    snprintf(recipe->arch, sizeof recipe->arch, "%s%s", arch, variant->suffix);
     rapt_digest_add_text(&recipe->key, recipe->arch);
     add_source(recipe, source, (bool[RAPT_MAX_SOURCES]){0});
     return add_options(variant, recipe);

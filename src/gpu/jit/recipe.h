@@ -12,7 +12,7 @@
 
 typedef struct rapt_recipe {
     rapt_device device;
-    char name[96];
+    char name[RAPT_NAME_BYTES];
     char arch[24];   /* as the compiler names it, such as "sm_90a" */
     rapt_digest key; /* of the architecture, the options and the sources */
     int option_count, source_count;

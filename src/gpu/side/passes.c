@@ -5,8 +5,6 @@
 #include "rules/number.h"
 #include "rules/sequence.h"
 
-#include <stdio.h>
-
 enum { FILL, APPEND, PROBS, SINKS };
 
 /* A pass that loops over its work needs no more blocks than this for each processor. */
@@ -24,22 +22,24 @@ static int64_t full_grid(const rapt_choice *side) {
     return (int64_t)side->target.processors * BLOCKS_PER_PROCESSOR;
 }
 
-static void name_variant(rapt_variant *variant, const char *source, const char *name) {
-    variant->source = source;
-    snprintf(variant->name, sizeof variant->name, "%s", name);
-    variant->threads = RAPT_SIDE_THREADS;
+rapt_features rapt_side_takes(rapt_features family, rapt_pass pass) {
+    if (pass == RAPT_BACKWARD) return family & RAPT_FEATURE(SINKS) ? RAPT_FEATURE(D_SINKS) : 0;
+    return RAPT_FEATURE(APPEND) | RAPT_FEATURE(ROTARY) | RAPT_FEATURE(PROBS) |
+           (family & RAPT_FEATURE(DROPOUT) ? RAPT_FEATURE(DROPOUT_MASK) : 0);
+}
+
+static void start_variant(rapt_variant *variant, const char *source, const char *name) {
+    rapt_variant_start(variant, source, name, RAPT_SIDE_THREADS);
     variant->shared_bytes = RAPT_SIDE_SHARED_BYTES;
 }
 
-static void choose_append(const rapt_problem *p, rapt_variant *variant) {
-    char name[sizeof variant->name];
-    snprintf(name, sizeof name, "append_%s_to_%s%s%s", rapt_type_name(p->q.type),
-             rapt_type_name(p->k.type), p->rotary_cos.type ? "_rotary_" : "",
-             p->rotary_cos.type ? rapt_type_name(p->rotary_cos.type) : "");
-    name_variant(variant, "gpu/side/device/append.cu", name);
-    rapt_define(variant, "Q_TYPE", (int)p->q.type);
-    rapt_define(variant, "KV_TYPE", (int)p->k.type);
-    rapt_define(variant, "TABLE_TYPE", (int)p->rotary_cos.type);
+static void choose_append(const rapt_problem *p, rapt_variant *v) {
+    start_variant(v, "gpu/side/device/append.cu", "append");
+    rapt_name_text(v, "_%s_to", rapt_type_name(p->q.type));
+    rapt_define(v, "Q_TYPE", (int)p->q.type);
+    rapt_define_type(v, "KV_TYPE", NULL, p->k.type, RAPT_ABSENT);
+    rapt_name_word(v, "rotary", p->rotary_cos.type);
+    rapt_define_type(v, "TABLE_TYPE", NULL, p->rotary_cos.type, RAPT_ABSENT);
 }
 
 /* Its rows are aligned to 16 bytes, so every family can load it. */
@@ -59,17 +59,17 @@ static int64_t sink_parts(const rapt_choice *side, const rapt_problem *p) {
 
 void rapt_side_choose(const rapt_problem *p, rapt_choice *side) {
     /* Any plan may be run on an empty problem. */
-    name_variant(&side->variants[FILL], "gpu/side/device/fill.cu", "fill");
+    start_variant(&side->variants[FILL], "gpu/side/device/fill.cu", "fill");
     if (p->k_new.type) choose_append(p, &side->variants[APPEND]);
     if (p->probs.type || p->dropout_mask.type)
-        name_variant(&side->variants[PROBS], "gpu/side/device/probs.cu", "probs");
+        start_variant(&side->variants[PROBS], "gpu/side/device/probs.cu", "probs");
     if (p->rotary_cos.type) {
         int64_t tokens = rapt_entries(p, &p->queries) * p->len_q;
         int64_t elements = tokens * rotated_queries(p, NULL).stride[RAPT_TOKEN_AXIS];
         rapt_reserve(&side->workspace, (size_t)elements * (size_t)rapt_type_size(p->q.type));
     }
     if (p->d_sinks.type) {
-        name_variant(&side->variants[SINKS], "gpu/side/device/sinks.cu", "sink_gradient");
+        start_variant(&side->variants[SINKS], "gpu/side/device/sinks.cu", "sink_gradient");
         rapt_reserve(&side->workspace,
                      (size_t)(p->batch * p->heads_q + full_grid(side)) * sizeof(float));
     }
@@ -165,7 +165,7 @@ rapt_status rapt_side_after(const rapt_choice *side, const rapt_problem *p, void
 
 void rapt_merge_variant(const rapt_target *target, rapt_variant *variant) {
     (void)target;
-    name_variant(variant, "gpu/side/device/merge.cu", "merge");
+    start_variant(variant, "gpu/side/device/merge.cu", "merge");
 }
 
 rapt_status rapt_merge_launch(const rapt_kernel *kernel, const rapt_merge_problem *p,

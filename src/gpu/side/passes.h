@@ -8,6 +8,9 @@
 
 #include "gpu/base/family.h"
 
+/* The features that these passes add to those that a family takes. */
+rapt_features rapt_side_takes(rapt_features family, rapt_pass pass);
+
 /* Fills in a zeroed choice whose target and pass are set. It touches no GPU and may use no slot. */
 void rapt_side_choose(const rapt_problem *problem, rapt_choice *side);
 

@@ -27,9 +27,8 @@ rapt_tile_map_plan rapt_tile_map_choose(const rapt_problem *problem, rapt_choice
     if ((!problem->mask.type && !problem->block_mask.type) || entries > INT32_MAX) {
         return (rapt_tile_map_plan){0};
     }
-    rapt_variant *variant = &choice->variants[RAPT_TILE_MAP_SLOT];
-    *variant = (rapt_variant){
-        .source = "gpu/side/device/tile_map.cu", .name = "tile-map", .threads = RAPT_MAP_THREADS};
+    rapt_variant_start(&choice->variants[RAPT_TILE_MAP_SLOT], "gpu/side/device/tile_map.cu",
+                       "tile-map", RAPT_MAP_THREADS);
     return (rapt_tile_map_plan){rapt_reserve(&choice->workspace, (size_t)entries), (size_t)entries};
 }
 

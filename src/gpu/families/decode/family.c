@@ -1,11 +1,9 @@
 /* The decode family: few queries over many keys, and any problem that asks for splits. */
 #include "gpu/families/decode/tiling.h"
-#include "gpu/selection.h"
 #include "gpu/side/passes.h"
 #include "rules/band.h"
 #include "rules/number.h"
 
-#include <stdio.h>
 #include <string.h>
 
 enum { ATTEND, ATTEND_V_IN_K, JOIN };
@@ -54,12 +52,19 @@ static const char *misfit(const rapt_choice *choice, const rapt_problem *p) {
            "long";
 }
 
+/* It is not invariant, since its shares of the keys depend on the batch. */
+static rapt_features takes(const rapt_target *target, rapt_pass pass) {
+    (void)target;
+    if (pass != RAPT_FORWARD) return 0;
+    return RAPT_EXTENT_FEATURES | RAPT_STEP_FEATURES | RAPT_MASK_FEATURES | RAPT_FEATURE(SINKS) |
+           RAPT_FEATURE(FP8) | RAPT_FEATURE(FP8_FNUZ) | RAPT_FEATURE(FP8_CACHE) |
+           RAPT_FEATURE(DESCALE) | RAPT_FEATURE(FAST_ACCUMULATE) | RAPT_FEATURE(WIDE_OUT) |
+           RAPT_FEATURE(PAGES) | RAPT_FEATURE(CACHE_INDEX) | RAPT_FEATURE(MAX_LOGIT) |
+           RAPT_FEATURE(SPLITS) | RAPT_FEATURE(DETERMINISTIC);
+}
+
 static const char *refusal(const rapt_target *target, const rapt_problem *p, rapt_pass pass) {
-    if (pass != RAPT_FORWARD) return "it has no backward pass";
-    if (p->q.type == RAPT_F32) return "it takes no fp32 inputs";
-    if (p->dropout != 0.0f) return "it has no dropout";
-    if (p->flags & RAPT_INVARIANT) return "its shares depend on the batch, so it is not invariant";
-    if (p->flags & RAPT_ANY_LAYOUT) return "it does not take every layout";
+    (void)pass;
     if (p->len_q * p->heads_q > INT32_MAX / 2) return "len_q times heads_q must be under 2^30";
     if (!rapt_decode_fits(target, p)) return "the head dims need more shared memory than there is";
     return misfit(NULL, p);
@@ -101,15 +106,6 @@ static rapt_problem rest_of(const rapt_problem *p, const int32_t *lengths) {
     rest.queries.lengths = lengths ? lengths : &planned;
     rest.queries.length_sums = NULL;
     return rest;
-}
-
-static bool later_family_takes(const rapt_target *target, const rapt_problem *p) {
-    rapt_problem rest = rest_of(p, NULL);
-    for (const rapt_family *const *family = rapt_families; *family; family++) {
-        if (*family != &rapt_decode_family && !(*family)->refusal(target, &rest, RAPT_FORWARD))
-            return true;
-    }
-    return false;
 }
 
 static bool has_long_sequences(const config *c, const rapt_problem *p) {
@@ -170,7 +166,7 @@ static void reserve_workspace(const rapt_problem *p, config *c, rapt_choice *cho
 static rapt_status choose(const rapt_problem *p, rapt_settings *settings, rapt_choice *choice) {
     const rapt_target *target = &choice->target;
     config c = {.whole = -1};
-    c.mixed = may_be_mixed(p) && !settings->family[0] && later_family_takes(target, p);
+    c.mixed = may_be_mixed(p) && !settings->family[0];
     int64_t tokens = has_long_sequences(&c, p) ? 1 : longest_queries(p);
     rapt_decode_shape shape;
     RAPT_TRY(rapt_decode_shape_for(target, p, tokens, settings, &shape));
@@ -195,9 +191,8 @@ static rapt_status choose(const rapt_problem *p, rapt_settings *settings, rapt_c
     }
     if (!p->splits && c.whole < 0 && p->len_k <= 2 * RAPT_DECODE_LEAST_SHARE) c.whole = 1;
     if (may_split(&c, p)) {
-        choice->variants[JOIN] = (rapt_variant){.source = "gpu/families/decode/device/join.cu",
-                                                .name = "decode-join",
-                                                .threads = RAPT_DECODE_JOIN_THREADS};
+        rapt_variant_start(&choice->variants[JOIN], "gpu/families/decode/device/join.cu",
+                           "decode-join", RAPT_DECODE_JOIN_THREADS);
     }
     reserve_workspace(p, &c, choice);
     memcpy(choice->config, &c, sizeof c);
@@ -274,6 +269,7 @@ static rapt_status run(const rapt_choice *choice, const rapt_problem *p, void *w
 }
 
 const rapt_family rapt_decode_family = {.name = "decode",
+                                        .takes = takes,
                                         .refusal = refusal,
                                         .defers = defers,
                                         .choose = choose,

@@ -1,10 +1,7 @@
 #include "gpu/families/decode/tiling.h"
 
-#include "core/tensors.h"
-#include "gpu/selection.h"
 #include "rules/number.h"
 
-#include <stdio.h>
 #include <string.h>
 
 #define KIB 1024
@@ -153,49 +150,28 @@ bool rapt_decode_is_light(const rapt_problem *p, const rapt_decode_tiling *t) {
            !reads_extras;
 }
 
-static void name_part(rapt_variant *v, bool present, const char *part) {
-    if (present) rapt_append(v->name, sizeof v->name, "-", part);
-}
-
 void rapt_decode_variant(const rapt_target *target, const rapt_problem *p,
                          const rapt_decode_tiling *t, rapt_variant *v) {
     const rapt_decode_shape *s = &t->shape;
-    v->source = s->grouped ? "gpu/families/decode/device/attend_hopper.cu"
-                           : "gpu/families/decode/device/attend.cu";
-    char sizes[48];
-    snprintf(sizes, sizeof sizes, "d%dx%d-%dx%d-%c%ds%db%d", s->dim_qk, s->dim_v, 16 * s->row_warps,
-             s->tile_k, s->grouped ? 'g' : 'w', s->side_warps, s->stages, t->blocks);
-    name_part(v, true, "decode");
-    name_part(v, true, rapt_type_name(p->q.type));
-    name_part(v, p->k.type != p->q.type, rapt_type_name(p->k.type));
-    name_part(v, p->out.type != p->q.type, "to");
-    name_part(v, p->out.type != p->q.type, rapt_type_name(p->out.type));
-    name_part(v, true, sizes);
-    name_part(v, s->v_in_k, "vink");
-    name_part(v, s->latent, "qv");
-    name_part(v, p->softcap != 0.0f, "cap");
-    name_part(v, p->alibi_slopes.type, "alibi");
-    name_part(v, p->mask.type, "mask");
-    name_part(v, p->block_mask.type, "blocks");
-    name_part(v, p->bias.type, "bias");
-    name_part(v, p->bias.type, rapt_type_name(p->bias.type));
-    v->threads = threads_of(target, *s);
+    const char *source = s->grouped ? "gpu/families/decode/device/attend_hopper.cu"
+                                    : "gpu/families/decode/device/attend.cu";
+    rapt_variant_start(v, source, "decode", threads_of(target, *s));
+    if (s->grouped) v->suffix[0] = 'a';
     v->shared_bytes = bytes_of(*s);
-    rapt_define(v, "Q_TYPE", (int)p->q.type);
-    rapt_define(v, "KV_TYPE", (int)p->k.type);
-    rapt_define(v, "OUT_TYPE", (int)p->out.type);
-    rapt_define(v, "DIM_QK", s->dim_qk);
-    rapt_define(v, "DIM_V", s->dim_v);
+    rapt_define_type(v, "Q_TYPE", NULL, p->q.type, RAPT_ABSENT);
+    rapt_define_type(v, "KV_TYPE", NULL, p->k.type, p->q.type);
+    rapt_define_type(v, "OUT_TYPE", "to", p->out.type, p->q.type);
+    rapt_define_number(v, "DIM_QK", "-d", s->dim_qk);
+    rapt_define_number(v, "DIM_V", "x", s->dim_v);
     rapt_define(v, "ROW_WARPS", s->row_warps);
-    rapt_define(v, "SIDE_WARPS", s->side_warps);
-    rapt_define(v, "TILE_K", s->tile_k);
-    rapt_define(v, "STAGES", s->stages);
-    rapt_define(v, "BLOCKS", t->blocks);
-    rapt_define(v, "V_IN_K", s->v_in_k);
-    rapt_define(v, "LATENT", s->latent);
-    rapt_define(v, "SOFTCAP", p->softcap != 0.0f);
-    rapt_define(v, "ALIBI", !!p->alibi_slopes.type);
-    rapt_define(v, "BIAS_TYPE", (int)p->bias.type);
-    rapt_define(v, "MASK", !!p->mask.type);
-    rapt_define(v, "BLOCK_MASK", !!p->block_mask.type);
+    rapt_name_text(v, "-%d", 16 * s->row_warps);
+    rapt_define_number(v, "TILE_K", "x", s->tile_k);
+    rapt_define_number(v, "SIDE_WARPS", s->grouped ? "-g" : "-w", s->side_warps);
+    rapt_define_number(v, "STAGES", "s", s->stages);
+    rapt_define_number(v, "BLOCKS", "b", t->blocks);
+    rapt_define_option(v, "V_IN_K", "vink", s->v_in_k);
+    rapt_define_option(v, "LATENT", "qv", s->latent);
+    rapt_define_steps(v, p);
+    rapt_define_option(v, "MASK", "mask", p->mask.type);
+    rapt_define_option(v, "BLOCK_MASK", "blocks", p->block_mask.type);
 }

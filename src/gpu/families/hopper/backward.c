@@ -1,10 +1,7 @@
 /* Chooses and launches Hopper's backward kernels. */
-#include "core/tensors.h"
 #include "gpu/families/hopper/shares.h"
 #include "gpu/families/portable/bias_gradient.h"
 #include "rules/dropout.h"
-
-#include <stdio.h>
 
 enum { PREPARE, BACKWARD, VALUES_ALONE, FINISH };
 
@@ -58,8 +55,9 @@ static int sum_columns(const backward_config *c, wanted want) {
 
 /* Whether no option takes registers of its own. */
 static bool plain_scores(const rapt_problem *p) {
-    return !p->bias.type && p->softcap == 0.0f && p->dropout == 0.0f && !p->mask.type &&
-           !p->block_mask.type;
+    rapt_features features = rapt_features_of(p);
+    return !RAPT_HAS_DERIVATIVE(features) &&
+           !(features & (RAPT_FEATURE(BIAS) | RAPT_FEATURE(DROPOUT) | RAPT_MASK_FEATURES));
 }
 
 static bool fits(const rapt_choice *choice, backward_shape shape) {
@@ -121,16 +119,18 @@ static rapt_status choose_launch(const rapt_problem *p, rapt_settings *settings,
     rapt_status status = RAPT_OK;
     backward_shape shape = choose_shape(choice, settings, want, &status);
     rapt_variant *v = &choice->variants[slot];
-    rapt_hopper_variant(p, "gpu/families/hopper/device/backward.cu", "backward", v);
-    rapt_hopper_option(v, "WANTS_DQ", "dq", want.d_q);
-    rapt_hopper_option(v, "WANTS_DK", "dk", want.d_k);
-    rapt_hopper_option(v, "WANTS_DV", "dv", want.d_v);
-    rapt_hopper_define(v, "DIM_QK", "_d", shape.dim_qk);
-    rapt_hopper_define(v, "DIM_V", "v", shape.dim_v);
-    rapt_hopper_define(v, "TILE_Q", "_q", shape.tile_q);
-    rapt_hopper_define(v, "STAGES", "s", shape.stages);
-    rapt_hopper_define(v, "KV_PAIRS", "k", shape.kv_pairs);
-    rapt_hopper_define(v, "DS_BUFFERS", "b", shape.ds_buffers);
+    rapt_hopper_start(v, "gpu/families/hopper/device/backward.cu", "hopper_backward",
+                      (BACKWARD_CONSUMERS + 1) * 128);
+    rapt_hopper_define_scores(v, p);
+    rapt_define_option(v, "WANTS_DQ", "dq", want.d_q);
+    rapt_define_option(v, "WANTS_DK", "dk", want.d_k);
+    rapt_define_option(v, "WANTS_DV", "dv", want.d_v);
+    rapt_define_number(v, "DIM_QK", "_d", shape.dim_qk);
+    rapt_define_number(v, "DIM_V", "v", shape.dim_v);
+    rapt_define_number(v, "TILE_Q", "_q", shape.tile_q);
+    rapt_define_number(v, "STAGES", "s", shape.stages);
+    rapt_define_number(v, "KV_PAIRS", "k", shape.kv_pairs);
+    rapt_define_number(v, "DS_BUFFERS", "b", shape.ds_buffers);
     rapt_define(v, "DQ_WIDTH", dq_width(shape.dim_qk));
 
     bool narrow =
@@ -138,19 +138,18 @@ static rapt_status choose_launch(const rapt_problem *p, rapt_settings *settings,
     bool crowded = want.d_v && sum_columns(config_of(choice), want) > MOST_SUM_COLUMNS;
     int dk_first = want.d_k && (shape.stages == 1 || shape.dim_qk > 160 || crowded);
     rapt_define(v, "CROWDED", crowded);
-    rapt_hopper_define(v, "HELD", "h",
+    rapt_define_number(v, "HELD", "h",
                        rapt_hopper_setting(settings, "hold", narrow ? 2 : 0, 0, 2, &status));
-    rapt_hopper_define(v, "DK_FIRST", "f",
+    rapt_define_number(v, "DK_FIRST", "f",
                        rapt_hopper_setting(settings, "dk_first", dk_first, 0, want.d_k, &status));
     int dv_steps = want.d_v ? shape.tile_q / 16 : 0;
-    rapt_hopper_define(v, "EARLY_STEPS", "e",
+    rapt_define_number(v, "EARLY_STEPS", "e",
                        rapt_hopper_setting(settings, "early_steps",
                                            early_steps(p, shape, dv_steps, crowded), 0, dv_steps,
                                            &status));
-    rapt_hopper_option(v, "BESIDE", "beside", slot == VALUES_ALONE);
-    rapt_hopper_option(v, "ORDERED", "ordered", want.d_q && config_of(choice)->ordered);
-    rapt_hopper_option(v, "STAGED_BIAS", "staged", shape.staged_bias);
-    v->threads = (BACKWARD_CONSUMERS + 1) * 128;
+    rapt_define_option(v, "BESIDE", "beside", slot == VALUES_ALONE);
+    rapt_define_option(v, "ORDERED", "ordered", want.d_q && config_of(choice)->ordered);
+    rapt_define_option(v, "STAGED_BIAS", "staged", shape.staged_bias);
     v->shared_bytes = backward_layout_of(shape).total;
     return status;
 }
@@ -158,21 +157,17 @@ static rapt_status choose_launch(const rapt_problem *p, rapt_settings *settings,
 static void choose_side_kernels(const rapt_problem *p, const backward_config *c,
                                 rapt_choice *choice) {
     rapt_variant *v = &choice->variants[PREPARE];
-    *v = (rapt_variant){.source = "gpu/families/hopper/device/prepare.cu",
-                        .threads = PREPARE_ROW_THREADS * c->tile_q};
-    snprintf(v->name, sizeof v->name, "hopper_prepare_%s_%s", rapt_type_name(p->q.type),
-             rapt_type_name(p->out.type));
-    rapt_hopper_define(v, "DIM_V", "_v", rapt_hopper_round(p->dim_v, 32));
-    rapt_define(v, "TYPE", (int)p->q.type);
-    rapt_hopper_define(v, "TILE_Q", "q", c->tile_q);
-    rapt_define(v, "OUT_TYPE", (int)p->out.type);
+    rapt_hopper_start(v, "gpu/families/hopper/device/prepare.cu", "hopper_prepare",
+                      PREPARE_ROW_THREADS * c->tile_q);
+    rapt_define_type(v, "TYPE", NULL, p->q.type, RAPT_ABSENT);
+    rapt_define_type(v, "OUT_TYPE", NULL, p->out.type, RAPT_ABSENT);
+    rapt_define_number(v, "DIM_V", "_v", rapt_hopper_round(p->dim_v, 32));
+    rapt_define_number(v, "TILE_Q", "q", c->tile_q);
     if (c->shares.splits == 1 && (c->ordered || !p->d_q.type)) return;
 
     v = &choice->variants[FINISH];
-    *v =
-        (rapt_variant){.source = "gpu/families/hopper/device/finish.cu", .threads = FINISH_THREADS};
-    snprintf(v->name, sizeof v->name, "hopper_finish_%s", rapt_type_name(p->q.type));
-    rapt_define(v, "TYPE", (int)p->q.type);
+    rapt_hopper_start(v, "gpu/families/hopper/device/finish.cu", "hopper_finish", FINISH_THREADS);
+    rapt_define_type(v, "TYPE", NULL, p->q.type, RAPT_ABSENT);
 }
 
 static bool sums_queries(const rapt_problem *p, const backward_config *c) {
@@ -250,19 +245,19 @@ rapt_status rapt_hopper_choose_backward(const rapt_problem *p, rapt_settings *se
 
 static rapt_status encode_maps(const backward_config *c, const rapt_problem *p,
                                backward_arguments *a) {
-    const rapt_hopper_boxes maps[] = {
-        {rapt_hopper_queries(p, &p->q, p->dim_qk), c->tile_q, true, &a->q, &a->q_axes},
-        {rapt_hopper_keys(p, &p->k, p->dim_qk), BACKWARD_TILE_K, true, &a->k, &a->k_axes},
-        {rapt_hopper_keys(p, &p->v, p->dim_v), BACKWARD_TILE_K, true, &a->v, &a->v_axes},
-        {rapt_hopper_queries(p, &p->d_out, p->dim_v), c->tile_q, true, &a->d_out, &a->d_out_axes},
-        {rapt_hopper_keys(p, &p->d_k, p->dim_qk), HOPPER_WARP_ROWS, p->d_k.type == p->q.type,
-         &a->d_k, &a->d_k_axes},
-        {rapt_hopper_keys(p, &p->d_v, p->dim_v), HOPPER_WARP_ROWS, p->d_v.type == p->q.type,
-         &a->d_v, &a->d_v_axes},
-        {rapt_hopper_queries(p, &p->bias, p->len_k), c->tile_q, c->staged_bias, &a->bias,
+    const rapt_map_boxes maps[] = {
+        {rapt_query_view(p, &p->q, p->dim_qk), c->tile_q, true, &a->q, &a->q_axes},
+        {rapt_key_view(p, &p->k, p->dim_qk), BACKWARD_TILE_K, true, &a->k, &a->k_axes},
+        {rapt_key_view(p, &p->v, p->dim_v), BACKWARD_TILE_K, true, &a->v, &a->v_axes},
+        {rapt_query_view(p, &p->d_out, p->dim_v), c->tile_q, true, &a->d_out, &a->d_out_axes},
+        {rapt_key_view(p, &p->d_k, p->dim_qk), HOPPER_WARP_ROWS, p->d_k.type == p->q.type, &a->d_k,
+         &a->d_k_axes},
+        {rapt_key_view(p, &p->d_v, p->dim_v), HOPPER_WARP_ROWS, p->d_v.type == p->q.type, &a->d_v,
+         &a->d_v_axes},
+        {rapt_query_view(p, &p->bias, p->len_k), c->tile_q, c->staged_bias, &a->bias,
          &a->bias_axes},
     };
-    return rapt_hopper_maps(maps, sizeof maps / sizeof *maps);
+    return rapt_maps_make(maps, sizeof maps / sizeof *maps);
 }
 
 static rapt_status finish(const rapt_choice *choice, finish_arguments *a, void *stream) {

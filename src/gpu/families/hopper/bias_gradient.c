@@ -22,7 +22,7 @@ bool rapt_hopper_sums_bias(const rapt_problem *p) {
     if (summed(p, RAPT_BATCH_AXIS) > 1 && p->bias.stride[RAPT_BATCH_AXIS]) return false;
     if (summed(p, RAPT_HEAD_AXIS) > 1 && p->bias.stride[RAPT_HEAD_AXIS]) return false;
     return p->len_k % 8 == 0 && tile_count(p) <= 1 << 30 &&
-           rapt_hopper_reaches(rapt_hopper_queries(p, &p->d_bias, p->len_k));
+           rapt_map_reaches(rapt_query_view(p, &p->d_bias, p->len_k));
 }
 
 bool rapt_hopper_choose_bias_gradient(const rapt_problem *p, int entry_rows,
@@ -34,12 +34,13 @@ bool rapt_hopper_choose_bias_gradient(const rapt_problem *p, int entry_rows,
     if (!rapt_hopper_setting(settings, "bias_tiles", fills, 0, able, status)) return false;
 
     rapt_variant *v = &choice->variants[RAPT_BIAS_GRADIENT_SLOT];
-    rapt_hopper_variant(p, "gpu/families/hopper/device/bias_gradient.cu", "dbias", v);
-    rapt_hopper_define(v, "DIM_QK", "_d", rapt_hopper_round(p->dim_qk, 16));
-    rapt_hopper_define(v, "DIM_V", "v", rapt_hopper_round(p->dim_v, 16));
-    rapt_hopper_define(v, "ENTRY_ROWS", "_q", entry_rows);
+    rapt_hopper_start(v, "gpu/families/hopper/device/bias_gradient.cu", "hopper_dbias",
+                      BIAS_THREADS);
+    rapt_hopper_define_scores(v, p);
+    rapt_define_number(v, "DIM_QK", "_d", rapt_hopper_round(p->dim_qk, 16));
+    rapt_define_number(v, "DIM_V", "v", rapt_hopper_round(p->dim_v, 16));
+    rapt_define_number(v, "ENTRY_ROWS", "_q", entry_rows);
     rapt_define(v, "STAGED_BIAS", 1);
-    v->threads = BIAS_THREADS;
     v->shared_bytes = BIAS_SHARED_BYTES;
     return true;
 }
@@ -55,14 +56,14 @@ rapt_status rapt_hopper_run_bias_gradient(const rapt_choice *choice, const backw
         .tile_map = b->tile_map,
         .p = *p,
     };
-    const rapt_hopper_boxes maps[] = {
-        {rapt_hopper_queries(p, &p->q, p->dim_qk), BIAS_TILE, true, &a.q, &a.q_axes},
-        {rapt_hopper_keys(p, &p->k, p->dim_qk), BIAS_TILE, true, &a.k, &a.k_axes},
-        {rapt_hopper_keys(p, &p->v, p->dim_v), BIAS_TILE, true, &a.v, &a.v_axes},
-        {rapt_hopper_queries(p, &p->d_out, p->dim_v), BIAS_TILE, true, &a.d_out, &a.d_out_axes},
-        {rapt_hopper_queries(p, &p->bias, p->len_k), BIAS_TILE, true, &a.bias, &a.bias_axes},
+    const rapt_map_boxes maps[] = {
+        {rapt_query_view(p, &p->q, p->dim_qk), BIAS_TILE, true, &a.q, &a.q_axes},
+        {rapt_key_view(p, &p->k, p->dim_qk), BIAS_TILE, true, &a.k, &a.k_axes},
+        {rapt_key_view(p, &p->v, p->dim_v), BIAS_TILE, true, &a.v, &a.v_axes},
+        {rapt_query_view(p, &p->d_out, p->dim_v), BIAS_TILE, true, &a.d_out, &a.d_out_axes},
+        {rapt_query_view(p, &p->bias, p->len_k), BIAS_TILE, true, &a.bias, &a.bias_axes},
     };
-    RAPT_TRY(rapt_hopper_maps(maps, sizeof maps / sizeof *maps));
+    RAPT_TRY(rapt_maps_make(maps, sizeof maps / sizeof *maps));
     rapt_launch launch = {rapt_min(rapt_hopper_processors(choice, p), a.tiles), 0, true, &a,
                           sizeof a};
     return rapt_gpu_launch(choice->kernels[RAPT_BIAS_GRADIENT_SLOT], &launch, stream);

@@ -3,38 +3,12 @@
 #define RAPT_GPU_HOPPER_H
 
 #include "gpu/families/hopper/device/backward_arguments.h"
+#include "gpu/persistent/tensor_map.h"
 #include "gpu/side/tile_map.h"
 #include "rules/number.h"
 
 /* The most columns of one product. Forward makes a wider output in two launches. */
 #define RAPT_HOPPER_MAX_DIM 256
-
-/* A (batch, token, head, dim) tensor with its extents. */
-typedef struct rapt_hopper_view {
-    const rapt_tensor *tensor;
-    int64_t entries, tokens, heads, dim;
-} rapt_hopper_view;
-
-rapt_hopper_view rapt_hopper_queries(const rapt_problem *p, const rapt_tensor *tensor, int64_t dim);
-rapt_hopper_view rapt_hopper_keys(const rapt_problem *p, const rapt_tensor *tensor, int64_t dim);
-
-/* Whether TMA and 16-byte accesses can reach it. An absent tensor can be. */
-bool rapt_hopper_reaches(rapt_hopper_view view);
-
-/* A map whose boxes are one panel of `tokens` tokens of `heads` heads; see HOPPER_ROW_EXTENT. */
-rapt_status rapt_hopper_map(rapt_hopper_view view, int heads, int tokens, hopper_map *map,
-                            hopper_axes *axes);
-
-/* The arguments of rapt_hopper_map, for boxes of one head. */
-typedef struct rapt_hopper_boxes {
-    rapt_hopper_view view;
-    int tokens;
-    bool used;
-    hopper_map *map;
-    hopper_axes *axes;
-} rapt_hopper_boxes;
-
-rapt_status rapt_hopper_maps(const rapt_hopper_boxes *maps, size_t count);
 
 /* Whether TMA can bring the bias in tiles that start at any multiple of 8 keys. */
 bool rapt_hopper_stages_bias(const rapt_problem *p);
@@ -44,15 +18,11 @@ static inline bool rapt_hopper_shares_bias(const rapt_problem *p) {
     return p->bias.type && !p->bias.stride[RAPT_BATCH_AXIS] && p->batch > 1;
 }
 
-/* Starts a variant: its source, the start of its name, and its types and score options. */
-void rapt_hopper_variant(const rapt_problem *p, const char *source, const char *name,
-                         rapt_variant *variant);
+/* rapt_variant_start for sm_90a. */
+void rapt_hopper_start(rapt_variant *v, const char *source, const char *name, int threads);
 
-/* Defines a number that tells variants apart, and adds `tag` and its value to the name. */
-void rapt_hopper_define(rapt_variant *variant, const char *name, const char *tag, int value);
-
-/* The same for an option, which is named only when it is on. */
-void rapt_hopper_option(rapt_variant *variant, const char *name, const char *tag, int value);
+/* Defines and names the type and the options of a kernel that makes scores. */
+void rapt_hopper_define_scores(rapt_variant *v, const rapt_problem *p);
 
 /* A setting that must lie in a range. A value outside it sets *status. */
 int rapt_hopper_setting(rapt_settings *settings, const char *name, int otherwise, int low, int high,
@@ -68,8 +38,6 @@ int64_t rapt_hopper_reach(const rapt_problem *p, int64_t other_tokens);
 
 /* An upper bound on the blocks of all sequences; exact for dense ones. */
 int64_t rapt_hopper_blocks(const rapt_problem *p, bool keys, int block_tokens);
-
-int64_t rapt_hopper_common_divisor(int64_t a, int64_t b);
 
 int rapt_hopper_processors(const rapt_choice *choice, const rapt_problem *p);
 

@@ -1,5 +1,4 @@
 /* Chooses and launches Hopper's forward kernel. */
-#include "core/tensors.h"
 #include "gpu/families/hopper/tiling.h"
 
 enum { FORWARD, TRANSPOSE, ZERO_COUNTER };
@@ -23,42 +22,37 @@ bool rapt_hopper_forward_stages_bias(const rapt_choice *choice) {
 }
 
 static void define_forward(const rapt_problem *p, const forward_config *c, rapt_variant *v) {
-    rapt_hopper_variant(p, "gpu/families/hopper/device/forward.cu", "forward", v);
-    rapt_hopper_define(v, "DIM_QK", "_d", c->shape.dim_qk);
-    rapt_hopper_define(v, "DIM_V", "v", c->shape.dim_v);
-    rapt_hopper_define(v, "CONSUMERS", "_w", c->shape.consumers);
-    rapt_hopper_define(v, "TILE_K", "k", c->shape.tile_k);
-    rapt_hopper_define(v, "STAGES", "s", c->shape.stages);
-    rapt_hopper_define(v, "Q_BUFFERS", "q", c->shape.q_buffers);
-    rapt_hopper_define(v, "STAGED_OUT", "o", c->shape.staged_out);
-    rapt_hopper_define(v, "TURNS", "t", c->shape.turns);
-    rapt_hopper_option(v, "STAGED_BIAS", "staged", c->shape.staged_bias);
-    rapt_hopper_option(v, "PAGED", "paged", p->page_table != NULL);
-    rapt_hopper_option(v, "MAX_LOGIT", "max", p->max_logit.type != RAPT_ABSENT);
-    rapt_hopper_option(v, "SINK_TYPE", "sinks", (int)p->sinks.type);
-    if (p->sinks.type) rapt_append(v->name, sizeof v->name, "-", rapt_type_name(p->sinks.type));
-    rapt_define(v, "OUT_TYPE", (int)p->out.type);
-    if (p->out.type != p->q.type)
-        rapt_append(v->name, sizeof v->name, "_to_", rapt_type_name(p->out.type));
-    v->threads = (c->shape.consumers + 1) * 128;
+    rapt_hopper_start(v, "gpu/families/hopper/device/forward.cu", "hopper_forward",
+                      (c->shape.consumers + 1) * 128);
+    rapt_hopper_define_scores(v, p);
+    rapt_define_number(v, "DIM_QK", "_d", c->shape.dim_qk);
+    rapt_define_number(v, "DIM_V", "v", c->shape.dim_v);
+    rapt_define_number(v, "CONSUMERS", "_w", c->shape.consumers);
+    rapt_define_number(v, "TILE_K", "k", c->shape.tile_k);
+    rapt_define_number(v, "STAGES", "s", c->shape.stages);
+    rapt_define_number(v, "Q_BUFFERS", "q", c->shape.q_buffers);
+    rapt_define_number(v, "STAGED_OUT", "o", c->shape.staged_out);
+    rapt_define_number(v, "TURNS", "t", c->shape.turns);
+    rapt_define_option(v, "STAGED_BIAS", "staged", c->shape.staged_bias);
+    rapt_define_option(v, "PAGED", "paged", p->page_table != NULL);
+    rapt_define_option(v, "MAX_LOGIT", "max", p->max_logit.type != RAPT_ABSENT);
+    rapt_define_type(v, "SINK_TYPE", "sinks", p->sinks.type, RAPT_ABSENT);
+    rapt_name_word(v, "to", p->out.type != p->q.type);
+    rapt_define_type(v, "OUT_TYPE", NULL, p->out.type, p->q.type);
     v->shared_bytes = forward_layout_of(c->shape).total;
 }
 
 static void choose_transpose(const rapt_problem *p, rapt_choice *choice, forward_config *c) {
-    choice->variants[TRANSPOSE] =
-        (rapt_variant){.source = "gpu/families/hopper/device/transpose.cu",
-                       .name = "hopper_transpose",
-                       .threads = TRANSPOSE_THREADS};
+    rapt_hopper_start(&choice->variants[TRANSPOSE], "gpu/families/hopper/device/transpose.cu",
+                      "hopper_transpose", TRANSPOSE_THREADS);
     int64_t blocks = rapt_hopper_blocks(p, true, c->shape.tile_k) * p->heads_kv;
     c->transposed =
         rapt_reserve(&choice->workspace, (size_t)blocks * c->shape.tile_k * (size_t)c->shape.dim_v);
 }
 
 static void choose_counter(rapt_choice *choice, forward_config *c) {
-    choice->variants[ZERO_COUNTER] =
-        (rapt_variant){.source = "gpu/families/hopper/device/zero_counter.cu",
-                       .name = "hopper_zero_counter",
-                       .threads = 32};
+    rapt_hopper_start(&choice->variants[ZERO_COUNTER], "gpu/families/hopper/device/zero_counter.cu",
+                      "hopper_zero_counter", 32);
     c->counter = rapt_reserve(&choice->workspace, sizeof(uint32_t));
 }
 
@@ -81,13 +75,13 @@ rapt_status rapt_hopper_choose_forward(const rapt_problem *p, rapt_settings *set
     bool carries = fp8 && !(p->flags & RAPT_FAST_ACCUMULATE);
     int carry_keys =
         carries ? rapt_hopper_setting(settings, "carry_keys", 1024, 256, 1 << 20, &status) : 0;
-    rapt_hopper_define(v, "CARRY_STEPS", "a", carry_keys / shape->tile_k);
+    rapt_define_number(v, "CARRY_STEPS", "a", carry_keys / shape->tile_k);
     if (fp8) choose_transpose(p, choice, c);
     return status;
 }
 
 static rapt_status transpose_values(const rapt_choice *choice, const rapt_problem *p,
-                                    void *workspace, void *stream, hopper_map *map) {
+                                    void *workspace, void *stream, tensor_map *map) {
     const forward_config *c = config_of(choice);
     transpose_arguments a = {*p, (uint8_t *)workspace + c->transposed,
                              (int)rapt_hopper_blocks(p, true, c->shape.tile_k), c->shape.tile_k};
@@ -100,8 +94,8 @@ static rapt_status transpose_values(const rapt_choice *choice, const rapt_proble
         .extent = {c->shape.tile_k, (uint64_t)p->dim_v, (uint64_t)a.block_count,
                    (uint64_t)p->heads_kv, 1},
         .stride_bytes = {0, c->shape.tile_k, block_bytes, head_bytes, head_bytes},
-        .box = {HOPPER_PANEL_BYTES, (uint32_t)p->dim_v, 1, 1, 1},
-        .swizzle_bytes = HOPPER_PANEL_BYTES,
+        .box = {MAP_PANEL_BYTES, (uint32_t)p->dim_v, 1, 1, 1},
+        .swizzle_bytes = MAP_PANEL_BYTES,
         .promotion_bytes = 128,
     };
     RAPT_TRY(rapt_tensor_map_encode(&shape, map));
@@ -115,14 +109,14 @@ static void place_keys(const forward_config *c, const rapt_problem *p, forward_a
     a->piece_keys = tile_k;
     a->key_alignment = c->shape.element_bytes == 1 ? tile_k : 16;
     if (p->page_table) {
-        a->piece_keys = p->keys.starts ? 1 : (int)rapt_hopper_common_divisor(p->page_size, tile_k);
+        a->piece_keys = p->keys.starts ? 1 : (int)rapt_common_divisor(p->page_size, tile_k);
         if (a->key_alignment % a->piece_keys) a->key_alignment = tile_k;
     }
     if (p->flags & RAPT_INVARIANT || p->mask.type || p->block_mask.type) a->key_alignment = tile_k;
 }
 
-static hopper_schedule schedule_of(const forward_config *c, const rapt_problem *p, int pack_shift) {
-    hopper_schedule s = {
+static ticket_schedule schedule_of(const forward_config *c, const rapt_problem *p, int pack_shift) {
+    ticket_schedule s = {
         .units = (int)p->heads_q >> pack_shift,
         .block_tokens = c->shape.consumers * HOPPER_GROUP_ROWS >> pack_shift,
         .last_block_first = p->window_right < p->window_left,
@@ -138,7 +132,7 @@ static hopper_schedule schedule_of(const forward_config *c, const rapt_problem *
     return s;
 }
 
-static rapt_status start_counter(const rapt_choice *choice, hopper_schedule *schedule,
+static rapt_status start_counter(const rapt_choice *choice, ticket_schedule *schedule,
                                  void *workspace, void *stream) {
     schedule->counter = (uint32_t *)((char *)workspace + config_of(choice)->counter);
     zero_counter_arguments a = {schedule->counter};
@@ -155,23 +149,22 @@ static rapt_status run_columns(const rapt_choice *choice, const rapt_problem *p,
     place_keys(c, p, &a);
 
     int heads = 1 << a.pack_shift;
-    RAPT_TRY(rapt_hopper_map(rapt_hopper_queries(p, &p->q, p->dim_qk), heads,
-                             HOPPER_GROUP_ROWS / heads, &a.q, &a.q_axes));
-    RAPT_TRY(
-        rapt_hopper_map(rapt_hopper_keys(p, &p->k, p->dim_qk), 1, a.piece_keys, &a.k, &a.k_axes));
+    RAPT_TRY(rapt_map_make(rapt_query_view(p, &p->q, p->dim_qk), heads, HOPPER_GROUP_ROWS / heads,
+                           &a.q, &a.q_axes));
+    RAPT_TRY(rapt_map_make(rapt_key_view(p, &p->k, p->dim_qk), 1, a.piece_keys, &a.k, &a.k_axes));
     if (c->shape.staged_out) {
-        RAPT_TRY(rapt_hopper_map(rapt_hopper_queries(p, &p->out, p->dim_v), heads,
-                                 HOPPER_WARP_ROWS / heads, &a.out, &a.out_axes));
+        RAPT_TRY(rapt_map_make(rapt_query_view(p, &p->out, p->dim_v), heads,
+                               HOPPER_WARP_ROWS / heads, &a.out, &a.out_axes));
     }
     if (c->shape.staged_bias) {
-        RAPT_TRY(rapt_hopper_map(rapt_hopper_queries(p, &p->bias, p->len_k), 1,
-                                 c->shape.consumers * HOPPER_GROUP_ROWS, &a.bias, &a.bias_axes));
+        RAPT_TRY(rapt_map_make(rapt_query_view(p, &p->bias, p->len_k), 1,
+                               c->shape.consumers * HOPPER_GROUP_ROWS, &a.bias, &a.bias_axes));
     }
     if (c->shape.element_bytes == 1) {
         RAPT_TRY(transpose_values(choice, p, workspace, stream, &a.v));
     } else {
-        RAPT_TRY(rapt_hopper_map(rapt_hopper_keys(p, &p->v, p->dim_v), 1, a.piece_keys, &a.v,
-                                 &a.v_axes));
+        RAPT_TRY(
+            rapt_map_make(rapt_key_view(p, &p->v, p->dim_v), 1, a.piece_keys, &a.v, &a.v_axes));
     }
     RAPT_TRY(rapt_tile_map_run(choice, c->tile_map, p, workspace, stream, &a.tile_map));
 

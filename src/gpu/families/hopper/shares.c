@@ -36,11 +36,11 @@ static workload workload_of(const rapt_choice *choice, const rapt_problem *p,
     int tile_q = steps.tile_q;
     int64_t queries = rapt_hopper_typical_length(p, &p->queries, p->len_q);
     int64_t seen = rapt_hopper_reach(p, queries);
-    hopper_schedule sections = {.section_tokens = section_tokens(s, p)};
+    ticket_schedule sections = {.section_tokens = section_tokens(s, p)};
     workload w = {(double)rapt_group_size(p) * rapt_hopper_round(seen, tile_q) / tile_q,
                   (double)rapt_hopper_blocks(p, true, BACKWARD_TILE_K) / (double)p->batch,
                   unit_count(p),
-                  hopper_section_units(&sections, unit_count(p), (int)queries),
+                  section_units(&sections, unit_count(p), (int)queries),
                   rapt_hopper_processors(choice, p),
                   .triangular = rapt_hopper_uneven(p) && seen == queries};
     double d_q_floats = (double)queries * rapt_group_size(p) * (double)p->dim_qk;
@@ -145,10 +145,10 @@ rapt_hopper_shares rapt_hopper_choose_shares(const rapt_choice *choice, const ra
 }
 
 /* Tiles take their first keys first: those see the most queries, and in order they must lead. */
-hopper_schedule rapt_hopper_backward_schedule(const rapt_hopper_shares *shares,
+ticket_schedule rapt_hopper_backward_schedule(const rapt_hopper_shares *shares,
                                               const rapt_problem *p, uint32_t *counter) {
     int units = unit_count(p);
-    hopper_schedule s = {
+    ticket_schedule s = {
         .units = (int)p->heads_kv,
         .splits = shares->splits,
         .whole_units = shares->splits > 1 ? rapt_max(units - shares->split_units, 0) : 0,

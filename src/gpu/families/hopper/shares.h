@@ -26,7 +26,7 @@ rapt_hopper_shares rapt_hopper_choose_shares(const rapt_choice *choice, const ra
 /* How many units' sums of dQ the workspace holds. */
 int rapt_hopper_summed_units(int lag, int units);
 
-hopper_schedule rapt_hopper_backward_schedule(const rapt_hopper_shares *shares,
+ticket_schedule rapt_hopper_backward_schedule(const rapt_hopper_shares *shares,
                                               const rapt_problem *p, uint32_t *counter);
 
 #endif

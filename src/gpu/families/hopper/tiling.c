@@ -69,7 +69,7 @@ static int64_t stepped_keys(const rapt_problem *p, int tokens, int tile_k) {
     if (seen < keys) return rapt_hopper_round(seen + tokens - 1, tile_k);
     if (p->window_right != 0 || queries > keys || queries <= tokens)
         return rapt_hopper_round(keys, tile_k);
-    return keys + (tokens - queries + tile_k - rapt_hopper_common_divisor(tokens, tile_k)) / 2;
+    return keys + (tokens - queries + tile_k - rapt_common_divisor(tokens, tile_k)) / 2;
 }
 
 static double tiling_time(const rapt_choice *choice, const rapt_problem *p, const tiling *t) {

@@ -1,12 +1,9 @@
-/* The portable family: it takes every problem, on every card. */
+/* The portable family: it runs on every card, and takes what the other families refuse. */
 #include "gpu/families/portable/bias_gradient.h"
 #include "gpu/families/portable/tiling.h"
 
-#include "core/tensors.h"
 #include "gpu/base/architectures.h"
 #include "rules/sequence.h"
-
-#include <stdio.h>
 
 enum { MAIN, D_Q, AFTER, PREPARE = RAPT_BIAS_GRADIENT_SLOT, D_BIAS };
 
@@ -79,15 +76,9 @@ static grid grid_of(const rapt_portable_shape *shape) {
 
 static void row_variant(const rapt_problem *p, rapt_variant *v, const char *source,
                         const char *name) {
-    v->source = source;
-    v->threads = RAPT_ROW_KERNEL_THREADS;
-    snprintf(v->name, sizeof v->name, "portable-%s%s", name, rapt_is_regular(p) ? "" : "-var");
+    rapt_variant_start(v, source, name, RAPT_ROW_KERNEL_THREADS);
     rapt_define(v, "REGULAR", rapt_is_regular(p));
-}
-
-static void define_type(rapt_variant *v, const char *name, rapt_type type) {
-    rapt_define(v, name, type);
-    rapt_append(v->name, sizeof v->name, "-", rapt_type_name(type));
+    rapt_name_word(v, "var", !rapt_is_regular(p));
 }
 
 /* Splits fill an otherwise idle card. Their number changes the bits, so invariant mode takes only
@@ -125,20 +116,20 @@ static rapt_status choose_forward(const rapt_problem *p, rapt_settings *settings
         c->parts = rapt_reserve(&choice->workspace, part_bytes * part_width(p));
         c->part_stats = rapt_reserve(&choice->workspace, part_bytes * 2);
         row_variant(p, &choice->variants[AFTER], "gpu/families/portable/device/combine.cu",
-                    "combine");
+                    "portable-combine");
     }
     c->main = grid_of(&shape);
-    rapt_portable_variant(&choice->target, RAPT_MAKES_OUT, &shape, &choice->variants[MAIN]);
+    rapt_portable_variant(&request, &shape, &choice->variants[MAIN]);
     return RAPT_OK;
 }
 
 static void choose_prepare(const rapt_problem *p, rapt_choice *choice,
                            rapt_bias_gradient_plan *plan) {
     rapt_variant *v = &choice->variants[PREPARE];
-    row_variant(p, v, "gpu/families/portable/device/prepare.cu", "prepare");
-    define_type(v, "Q_TYPE", p->q.type);
-    define_type(v, "OUT_TYPE", p->out.type);
-    define_type(v, "D_OUT_TYPE", p->d_out.type);
+    row_variant(p, v, "gpu/families/portable/device/prepare.cu", "portable-prepare");
+    rapt_define_type(v, "Q_TYPE", NULL, p->q.type, RAPT_ABSENT);
+    rapt_define_type(v, "OUT_TYPE", NULL, p->out.type, RAPT_ABSENT);
+    rapt_define_type(v, "D_OUT_TYPE", NULL, p->d_out.type, RAPT_ABSENT);
     rapt_define(v, "OCCUPANCY", rapt_needs_more_registers(&choice->target) ? 3 : 4);
     plan->terms = rapt_reserve(&choice->workspace, (size_t)query_rows(p) * sizeof(rapt_row_terms));
 }
@@ -184,7 +175,7 @@ rapt_status rapt_bias_gradient_choose(const rapt_problem *p, rapt_choice *choice
     share_bias(p, &choice->target, plan, INT32_MAX, &b);
     plan->part_floats = b.parts > 1 ? b.parts * (int)b.part_stride : 0;
     plan->parts = rapt_reserve(&choice->workspace, plan->part_floats * sizeof(float));
-    rapt_portable_variant(&choice->target, RAPT_MAKES_D_BIAS, &shape, &choice->variants[D_BIAS]);
+    rapt_portable_variant(&request, &shape, &choice->variants[D_BIAS]);
     return RAPT_OK;
 }
 
@@ -202,7 +193,7 @@ static rapt_status choose_keys(const rapt_problem *p, rapt_settings *settings,
     rapt_portable_shape shape;
     RAPT_TRY(rapt_portable_shape_for(&request, &shape));
     c->main = grid_of(&shape);
-    rapt_portable_variant(&choice->target, RAPT_MAKES_D_KV, &shape, &choice->variants[MAIN]);
+    rapt_portable_variant(&request, &shape, &choice->variants[MAIN]);
     if (!shape.fused) return RAPT_OK;
 
     c->d_q_blocks = shape.dim_qk / 16;
@@ -210,8 +201,8 @@ static rapt_status choose_keys(const rapt_problem *p, rapt_settings *settings,
     c->d_q_sums =
         rapt_reserve(&choice->workspace, (size_t)groups * c->d_q_blocks * 256 * sizeof(float));
     rapt_variant *finish = &choice->variants[AFTER];
-    row_variant(p, finish, "gpu/families/portable/device/finish.cu", "finish");
-    define_type(finish, "D_Q_TYPE", p->d_q.type);
+    row_variant(p, finish, "gpu/families/portable/device/finish.cu", "portable-finish");
+    rapt_define_type(finish, "D_Q_TYPE", NULL, p->d_q.type, RAPT_ABSENT);
     finish->shared_bytes = RAPT_ROW_KERNEL_TILE * RAPT_FINISH_PITCH * sizeof(float);
     return RAPT_OK;
 }
@@ -231,7 +222,7 @@ static rapt_status choose_backward(const rapt_problem *p, rapt_settings *setting
     rapt_portable_shape shape;
     RAPT_TRY(rapt_portable_shape_for(&request, &shape));
     c->d_q = grid_of(&shape);
-    rapt_portable_variant(&choice->target, RAPT_MAKES_D_Q, &shape, &choice->variants[D_Q]);
+    rapt_portable_variant(&request, &shape, &choice->variants[D_Q]);
     return RAPT_OK;
 }
 
@@ -352,10 +343,19 @@ static rapt_status run(const rapt_choice *choice, const rapt_problem *problem, v
                                         : run_backward(choice, &a, workspace, stream);
 }
 
-static const char *refusal(const rapt_target *target, const rapt_problem *problem, rapt_pass pass) {
-    (void)target, (void)problem, (void)pass;
-    return NULL;
+static rapt_features takes(const rapt_target *target, rapt_pass pass) {
+    (void)target;
+    rapt_features both = RAPT_EXTENT_FEATURES | RAPT_HOOK_FEATURES | RAPT_FEATURE(BIAS) |
+                         RAPT_MASK_FEATURES | RAPT_FEATURE(SINKS) | RAPT_FEATURE(DROPOUT) |
+                         RAPT_FEATURE(FP32) | RAPT_FEATURE(WIDE_OUT) | RAPT_FEATURE(DETERMINISTIC) |
+                         RAPT_FEATURE(INVARIANT) | RAPT_FEATURE(ANY_LAYOUT);
+    if (pass == RAPT_BACKWARD)
+        return both | RAPT_FEATURE(WIDE_D_OUT) | RAPT_FEATURE(D_LSE) | RAPT_FEATURE(D_BIAS);
+    return both | RAPT_FEATURE(FP8) | RAPT_FEATURE(FP8_FNUZ) | RAPT_FEATURE(FP8_CACHE) |
+           RAPT_FEATURE(DESCALE) | RAPT_FEATURE(FAST_ACCUMULATE) | RAPT_FEATURE(QV) |
+           RAPT_FEATURE(PAGES) | RAPT_FEATURE(CACHE_INDEX) | RAPT_FEATURE(MAX_LOGIT) |
+           RAPT_FEATURE(SPLITS);
 }
 
 const rapt_family rapt_portable_family = {
-    .name = "portable", .refusal = refusal, .choose = choose, .misfit = misfit, .run = run};
+    .name = "portable", .takes = takes, .choose = choose, .misfit = misfit, .run = run};

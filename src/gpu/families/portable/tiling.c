@@ -5,8 +5,6 @@
 #include "core/tensors.h"
 #include "gpu/base/architectures.h"
 
-#include <stdio.h>
-
 typedef struct tiling {
     int widest; /* head dim */
     int row_warps, column_warps, row_blocks, column_blocks, stages, hold;
@@ -96,8 +94,6 @@ static rapt_portable_shape options_of(const rapt_portable_request *r) {
                                  .paged = p->page_table != NULL,
                                  .latent = p->qv.type != RAPT_ABSENT,
                                  .masked = p->mask.type || p->block_mask.type,
-                                 .softcap = p->softcap != 0.0f,
-                                 .alibi = p->alibi_slopes.type != RAPT_ABSENT,
                                  .dropout = p->dropout != 0.0f,
                                  .max_logit = r->role == RAPT_MAKES_OUT && p->max_logit.type,
                                  .split = r->split,
@@ -107,7 +103,8 @@ static rapt_portable_shape options_of(const rapt_portable_request *r) {
 }
 
 static const tiling *preferred(const rapt_portable_request *r, const rapt_portable_shape *s) {
-    bool featured = s->bias_type || s->masked || s->softcap || s->alibi || s->dropout;
+    bool featured = s->bias_type || s->masked || s->dropout ||
+                    rapt_features_of(r->problem) & RAPT_HOOK_FEATURES;
     const tiling_table *table = featured ? &featured_tilings : &plain_tilings;
     if (s->q_type == RAPT_F32) table = &fp32_tilings;
     if (r->target->device == RAPT_HIP) table = &amd_tilings;
@@ -281,58 +278,41 @@ rapt_status rapt_portable_shape_for(const rapt_portable_request *r, rapt_portabl
     return r->settings ? take_settings(r, s) : RAPT_OK;
 }
 
-static void add_word(rapt_variant *v, bool wanted, const char *word) {
-    if (wanted) rapt_append(v->name, sizeof v->name, "-", word);
+static void name_type(rapt_variant *v, const char *label, int type, int usual) {
+    if (type && type != usual) rapt_name_text(v, "-%s-%s", label, rapt_type_name(type));
 }
 
-static void name_variant(rapt_portable_role role, const rapt_portable_shape *s, rapt_variant *v) {
-    static const char *const roles[] = {"fwd", "dkv", "dq", "dbias"};
-    char word[32];
-    snprintf(v->name, sizeof v->name, "portable-%s-%s-d%dx%d-%dx%d-w%dx%d",
-             s->fused ? "bwd" : roles[role], rapt_type_name(s->q_type), s->dim_qk, s->dim_v,
-             rapt_tile_rows(s), rapt_tile_columns(s), s->row_warps, s->column_warps);
-    const struct {
-        bool wanted;
-        const char *label;
-        int type;
-    } types[] = {{s->kv_type != s->q_type, "kv", s->kv_type},
-                 {s->d_out_type && s->d_out_type != s->q_type, "do", s->d_out_type},
-                 {s->narrow_type != s->q_type, "out", s->narrow_type},
-                 {s->bias_type != 0, "bias", s->bias_type}};
-    for (size_t i = 0; i < sizeof types / sizeof *types; i++) {
-        snprintf(word, sizeof word, "%s.%s", types[i].label, rapt_type_name(types[i].type));
-        add_word(v, types[i].wanted, word);
-    }
-    snprintf(word, sizeof word, "chunk%d", s->chunk);
-    add_word(v, s->chunk, word);
-    snprintf(word, sizeof word, "occ%d", s->occupancy);
-    add_word(v, s->occupancy > 1, word);
-    add_word(v, s->stages > 1, "2stage");
-    add_word(v, s->hold, "hold");
-    add_word(v, !s->wide_in, "anyin");
-    add_word(v, !s->wide_out && s->slice_v, "anyout");
-    add_word(v, !s->regular, "var");
-    add_word(v, s->paged, "paged");
-    add_word(v, s->latent, "qv");
-    add_word(v, s->masked, "mask");
-    add_word(v, s->softcap, "cap");
-    add_word(v, s->alibi, "alibi");
-    add_word(v, s->dropout, "drop");
-    add_word(v, s->max_logit, "max");
-    add_word(v, s->split, "split");
-}
-
-void rapt_portable_variant(const rapt_target *target, rapt_portable_role role,
-                           const rapt_portable_shape *s, rapt_variant *v) {
-    static const char *const sources[] = {"gpu/families/portable/device/forward.cu",
-                                          "gpu/families/portable/device/backward.cu",
-                                          "gpu/families/portable/device/backward.cu",
-                                          "gpu/families/portable/device/bias_gradient.cu"};
-    v->source = sources[role];
-    v->threads = s->row_warps * s->column_warps * target->lanes;
+void rapt_portable_variant(const rapt_portable_request *r, const rapt_portable_shape *s,
+                           rapt_variant *v) {
+    static const struct {
+        const char *source, *name;
+    } roles[] = {{"gpu/families/portable/device/forward.cu", "portable-fwd"},
+                 {"gpu/families/portable/device/backward.cu", "portable-dkv"},
+                 {"gpu/families/portable/device/backward.cu", "portable-dq"},
+                 {"gpu/families/portable/device/bias_gradient.cu", "portable-dbias"}};
+    rapt_variant_start(v, roles[r->role].source, s->fused ? "portable-bwd" : roles[r->role].name,
+                       s->row_warps * s->column_warps * r->target->lanes);
     v->shared_bytes = rapt_portable_map_of(*s).bytes;
-    name_variant(role, s, v);
 #define DEFINE(field, macro) rapt_define(v, #macro, s->field);
     RAPT_PORTABLE_FIELDS(DEFINE)
 #undef DEFINE
+    rapt_name_text(v, "-%s-d%dx%d-%dx%d-w%dx%d", rapt_type_name(s->q_type), s->dim_qk, s->dim_v,
+                   rapt_tile_rows(s), rapt_tile_columns(s), s->row_warps, s->column_warps);
+    name_type(v, "kv", s->kv_type, s->q_type);
+    name_type(v, "do", s->d_out_type, s->q_type);
+    name_type(v, "out", s->narrow_type, s->q_type);
+    if (s->chunk) rapt_name_text(v, "-chunk%d", s->chunk);
+    if (s->occupancy > 1) rapt_name_text(v, "-occ%d", s->occupancy);
+    rapt_name_word(v, "2stage", s->stages > 1);
+    rapt_name_word(v, "hold", s->hold);
+    rapt_name_word(v, "anyin", !s->wide_in);
+    rapt_name_word(v, "anyout", !s->wide_out && s->slice_v);
+    rapt_name_word(v, "var", !s->regular);
+    rapt_name_word(v, "paged", s->paged);
+    rapt_name_word(v, "qv", s->latent);
+    rapt_define_steps(v, r->problem);
+    rapt_name_word(v, "masks", s->masked);
+    rapt_name_word(v, "dropout", s->dropout);
+    rapt_name_word(v, "max", s->max_logit);
+    rapt_name_word(v, "split", s->split);
 }

@@ -26,8 +26,8 @@ typedef struct rapt_portable_request {
 rapt_status rapt_portable_shape_for(const rapt_portable_request *request,
                                     rapt_portable_shape *shape);
 
-void rapt_portable_variant(const rapt_target *target, rapt_portable_role role,
-                           const rapt_portable_shape *shape, rapt_variant *variant);
+void rapt_portable_variant(const rapt_portable_request *request, const rapt_portable_shape *shape,
+                           rapt_variant *variant);
 
 static inline int rapt_tile_rows(const rapt_portable_shape *s) {
     return 16 * s->row_warps * s->row_blocks;

@@ -1,8 +1,8 @@
-/* Turns tickets into work, for the one warp of a block that schedules. See hopper_schedule. */
-#ifndef RAPT_HOPPER_SCHEDULE_H
-#define RAPT_HOPPER_SCHEDULE_H
+/* Turns tickets into work, for the one warp of a block that schedules. See ticket_schedule. */
+#ifndef RAPT_PERSISTENT_SCHEDULE_H
+#define RAPT_PERSISTENT_SCHEDULE_H
 
-#include "gpu/families/hopper/device/arguments.h"
+#include "gpu/persistent/device/arguments.h"
 #include "gpu/prim/hopper.h"
 
 typedef struct scheduled_work {
@@ -16,20 +16,20 @@ typedef struct schedule_cursor {
     int end; /* lane l: the ticket after the last one of sequence next_batch - 32 + l */
 } schedule_cursor;
 
-RAPT_INLINE int draw_ticket(const hopper_schedule *s) {
+RAPT_INLINE int draw_ticket(const ticket_schedule *s) {
     return rapt_uniform(rapt_lane() == 0 ? (int)rapt_atomic_count(s->counter, 1) : 0);
 }
 
 /* For a block whose first ticket was its own number. */
-RAPT_INLINE int next_ticket(const hopper_schedule *s, int ticket) {
+RAPT_INLINE int next_ticket(const ticket_schedule *s, int ticket) {
     return rapt_block_count() + (s->counter ? draw_ticket(s) : ticket);
 }
 
 /* Splits `index` into a unit and a block. The smallest section goes first, to keep the end even. */
-RAPT_INLINE scheduled_work work_in_sections(const hopper_schedule *s, uint32_t index,
+RAPT_INLINE scheduled_work work_in_sections(const ticket_schedule *s, uint32_t index,
                                             uint32_t units, uint32_t blocks, uint32_t other_tokens,
                                             uint32_t splits) {
-    uint32_t size = hopper_section_units(s, units, other_tokens) * splits;
+    uint32_t size = section_units(s, units, other_tokens) * splits;
     units *= splits;
     uint32_t first = units % size;
     if (index < first * blocks) {
@@ -53,7 +53,7 @@ RAPT_INLINE int side_length(const rapt_problem *p, bool keys, int batch) {
 
 /* Moves the cursor to the sequence that holds `ticket`, and returns it, or -1. *first becomes its
  * first ticket, or the one after the last of all. */
-RAPT_INLINE int seek_sequence(const hopper_schedule *s, const rapt_problem *p, bool over_keys,
+RAPT_INLINE int seek_sequence(const ticket_schedule *s, const rapt_problem *p, bool over_keys,
                               schedule_cursor *cursor, int ticket, int *first) {
     for (;;) {
         int passed = __popc((uint32_t)rapt_ballot(cursor->end <= ticket));
@@ -76,7 +76,7 @@ RAPT_INLINE int seek_sequence(const hopper_schedule *s, const rapt_problem *p, b
     }
 }
 
-RAPT_INLINE scheduled_work find_work(const hopper_schedule *s, const rapt_problem *p,
+RAPT_INLINE scheduled_work find_work(const ticket_schedule *s, const rapt_problem *p,
                                      bool over_keys, schedule_cursor *cursor, int ticket) {
     scheduled_work work = {-1, 0, 0, 0};
     int splits = over_keys ? s->splits : 1;

@@ -64,9 +64,9 @@ RAPT_INLINE int64_t backward_part_entry(const rapt_problem *p, int whole_units, 
 }
 
 typedef struct backward_arguments {
-    hopper_map q, k, v, d_out, d_k, d_v, bias;
-    hopper_axes q_axes, k_axes, v_axes, d_out_axes, d_k_axes, d_v_axes, bias_axes;
-    hopper_schedule schedule;
+    tensor_map q, k, v, d_out, d_k, d_v, bias;
+    map_axes q_axes, k_axes, v_axes, d_out_axes, d_k_axes, d_v_axes, bias_axes;
+    ticket_schedule schedule;
     backward_workspace w;
     bool heads_outermost; /* then a tile takes one head at a time; it needs one split */
     float *key_sums,

@@ -97,14 +97,14 @@ RAPT_INLINE void count_steps(const backward_arguments *a, backward_record *recor
     if (rapt_elect()) record->steps = steps;
 }
 
-RAPT_INLINE rapt_corner key_corner(const backward_record *record, hopper_axes axes, int row) {
+RAPT_INLINE rapt_corner key_corner(const backward_record *record, map_axes axes, int row) {
     row += record->first_key;
     return token_corner(axes, record->batch, record->kv_head, record->key_start + row,
                         record->band.rows - row);
 }
 
-RAPT_INLINE void load_stationary(int tile, bool values, int dim, const hopper_map *map,
-                                 hopper_axes axes) {
+RAPT_INLINE void load_stationary(int tile, bool values, int dim, const tensor_map *map,
+                                 map_axes axes) {
     rapt_ring ring = kv_buffer(tile, values);
     int barrier = AT.kv_full + 8 * ring.slot;
     rapt_corner corner = key_corner(record_of(tile), axes, 0);
@@ -116,7 +116,7 @@ RAPT_INLINE void load_stationary(int tile, bool values, int dim, const hopper_ma
 }
 
 RAPT_INLINE void schedule_tiles(const backward_arguments *a) {
-    const hopper_schedule *schedule = &a->schedule;
+    const ticket_schedule *schedule = &a->schedule;
     schedule_cursor cursor = {0, 0, 0};
     /* A block may wait only for one that is running, and beside another launch most start late. */
     bool draws_first = ORDERED || BESIDE || a->w.lag;
@@ -151,7 +151,7 @@ RAPT_INLINE void schedule_tiles(const backward_arguments *a) {
 }
 
 RAPT_INLINE rapt_corner query_corner(const backward_record *record, const backward_step *step,
-                                     hopper_axes axes) {
+                                     map_axes axes) {
     return token_corner(axes, record->batch, step->head, record->query_start + step->first_row,
                         record->band.columns - step->first_row);
 }

@@ -51,8 +51,8 @@ RAPT_INLINE int kind_of(const bias_gradient_arguments *a, const rapt_band *band,
                           step.first_key, BIAS_TILE);
 }
 
-RAPT_INLINE void load_operands(rapt_ring *ring, int dim, const hopper_map *row_map,
-                               rapt_corner rows, const hopper_map *key_map, rapt_corner keys) {
+RAPT_INLINE void load_operands(rapt_ring *ring, int dim, const tensor_map *row_map,
+                               rapt_corner rows, const tensor_map *key_map, rapt_corner keys) {
     RAPT_NO_UNROLL
     for (int column = 0; column < dim; column += PANEL_COLUMNS) {
         int barrier = BIAS_AT_STAGE_FULL + 8 * ring->slot;

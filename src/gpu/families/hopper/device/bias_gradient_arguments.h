@@ -12,7 +12,7 @@
 
 /* Offsets in shared memory. A stage holds two panels: of Q and K, or of dO and V. */
 enum {
-    BIAS_PANEL_BYTES = BIAS_TILE * HOPPER_PANEL_BYTES,
+    BIAS_PANEL_BYTES = BIAS_TILE * MAP_PANEL_BYTES,
     BIAS_STAGE_BYTES = 2 * BIAS_PANEL_BYTES,
     BIAS_TILE_BYTES = BIAS_TILE * BIAS_TILE * 2,
     BIAS_AT_TILES = BIAS_STAGES * BIAS_STAGE_BYTES,
@@ -24,8 +24,8 @@ enum {
 };
 
 typedef struct bias_gradient_arguments {
-    hopper_map q, k, v, d_out, bias;
-    hopper_axes q_axes, k_axes, v_axes, d_out_axes, bias_axes;
+    tensor_map q, k, v, d_out, bias;
+    map_axes q_axes, k_axes, v_axes, d_out_axes, bias_axes;
     backward_workspace w;
     int tiles;
     int summed_batch, summed_heads; /* 1, or all of the axis */

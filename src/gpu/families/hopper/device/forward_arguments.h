@@ -11,9 +11,9 @@
 #define FORWARD_MAX_Q_BUFFERS 4
 
 typedef struct forward_arguments {
-    hopper_map q, k, v, out, bias;
-    hopper_axes q_axes, k_axes, v_axes, out_axes, bias_axes;
-    hopper_schedule schedule;
+    tensor_map q, k, v, out, bias;
+    map_axes q_axes, k_axes, v_axes, out_axes, bias_axes;
+    ticket_schedule schedule;
     int pack_shift;    /* 2^pack_shift query heads of a KV head share a tile, interleaved by row */
     int piece_keys;    /* keys in one box of k or v */
     int key_alignment; /* a tile's first key is a multiple of this */

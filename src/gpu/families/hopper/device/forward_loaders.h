@@ -84,7 +84,7 @@ typedef struct key_range {
 
 /* Keys come in pieces: one for each page, or just one. */
 RAPT_INLINE rapt_corner piece_corner(const forward_arguments *a, key_range keys, int row,
-                                     hopper_axes axes) {
+                                     map_axes axes) {
     const forward_record *record = keys.record;
     int remaining = record->band.columns - keys.column - row;
     rapt_place place = {record->entry, record->key_start + keys.column + row};
@@ -97,7 +97,7 @@ RAPT_INLINE rapt_corner piece_corner(const forward_arguments *a, key_range keys,
 }
 
 RAPT_INLINE void load_pieces(const forward_arguments *a, key_range keys, int to, int dim,
-                             const hopper_map *map, hopper_axes axes, int barrier) {
+                             const tensor_map *map, map_axes axes, int barrier) {
     int row = PAGED ? rapt_lane() * a->piece_keys : 0;
     RAPT_NO_UNROLL
     for (; row < TILE_K; row += PAGED ? RAPT_LANES * a->piece_keys : TILE_K) {

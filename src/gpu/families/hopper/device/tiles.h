@@ -8,17 +8,16 @@
 #define ELEMENT_BYTES (TYPE == RAPT_E4M3 ? 1 : 2)
 
 /* The box that starts at `token`, when only `remaining` tokens from there on exist. */
-RAPT_INLINE rapt_corner token_corner(hopper_axes axes, int batch, int head, int token,
-                                     int remaining) {
+RAPT_INLINE rapt_corner token_corner(map_axes axes, int batch, int head, int token, int remaining) {
     uint32_t rows = rapt_max(remaining, 0);
     uint32_t end = (uint32_t)batch * axes.batch + (token + rows) * axes.token;
-    rapt_corner corner = {{0, head * axes.head, HOPPER_ROW_EXTENT - (int)rows, rows ? (int)end : 0,
-                           HOPPER_ROW_EXTENT}};
+    rapt_corner corner = {
+        {0, head * axes.head, MAP_ROW_EXTENT - (int)rows, rows ? (int)end : 0, MAP_ROW_EXTENT}};
     return corner;
 }
 
 /* Loads a box into each panel of a tile that has `rows` rows. */
-RAPT_INLINE void load_panels(int to, int rows, int dim, const hopper_map *map, rapt_corner corner,
+RAPT_INLINE void load_panels(int to, int rows, int dim, const tensor_map *map, rapt_corner corner,
                              int barrier, uint64_t policy) {
     RAPT_UNROLL
     for (int panel = 0; panel < hopper_panels(dim, ELEMENT_BYTES); panel++) {
@@ -27,7 +26,7 @@ RAPT_INLINE void load_panels(int to, int rows, int dim, const hopper_map *map, r
     }
 }
 
-RAPT_INLINE void prefetch_panels(int dim, const hopper_map *map, rapt_corner corner) {
+RAPT_INLINE void prefetch_panels(int dim, const tensor_map *map, rapt_corner corner) {
     RAPT_UNROLL
     for (int panel = 0; panel < hopper_panels(dim, ELEMENT_BYTES); panel++) {
         rapt_box_prefetch(map, corner);
@@ -66,7 +65,7 @@ RAPT_INLINE void reclaim_staging(void) {
 
 /* Writes a warp's 16 rows of a sum in a 16-bit type, through its rows of a tile of `rows` rows. */
 RAPT_INLINE void store_staged(const float *sum, int dim, int type, int staging, int rows,
-                              const hopper_map *map, rapt_corner corner) {
+                              const tensor_map *map, rapt_corner corner) {
     RAPT_UNROLL
     for (int step = 0; step < rapt_ceil_div(dim, 16); step++) {
         uint32_t words[4] = {0, 0, 0, 0};

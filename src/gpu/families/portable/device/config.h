@@ -25,7 +25,7 @@
 
 #define PORTABLE_VALUE(field, macro) macro,
 RAPT_INLINE rapt_portable_map shared_map(void) {
-    rapt_portable_shape shape = {RAPT_PORTABLE_FIELDS(PORTABLE_VALUE)};
+    rapt_portable_shape shape = {RAPT_PORTABLE_FIELDS(PORTABLE_VALUE) BIAS_TYPE};
     return rapt_portable_map_of(shape);
 }
 

@@ -17,15 +17,12 @@
     X(kv_type, KV_TYPE)                                                                            \
     X(d_out_type, D_OUT_TYPE)   /* 0 in forward */                                                 \
     X(narrow_type, NARROW_TYPE) /* of the results that are not fp32 */                             \
-    X(bias_type, BIAS_TYPE)     /* 0 for none */                                                   \
     X(wide_in, WIDE_IN)         /* every input is known to be rapt_is_wide */                      \
     X(wide_out, WIDE_OUT)       /* so is every result, and each has 16 bits */                     \
     X(regular, REGULAR)         /* see rapt_is_regular */                                          \
     X(paged, PAGED)                                                                                \
     X(latent, LATENT) /* there is a qv; needs CHUNK */                                             \
     X(masked, MASKED) /* by a boolean or block mask */                                             \
-    X(softcap, SOFTCAP)                                                                            \
-    X(alibi, ALIBI)                                                                                \
     X(dropout, DROPOUT)                                                                            \
     X(max_logit, MAX_LOGIT)                                                                        \
     X(split, SPLIT) /* forward leaves partial results */                                           \
@@ -49,6 +46,7 @@
 #define RAPT_PORTABLE_MEMBER(field, macro) int field;
 typedef struct rapt_portable_shape {
     RAPT_PORTABLE_FIELDS(RAPT_PORTABLE_MEMBER)
+    int bias_type; /* BIAS_TYPE, which comes with the other score steps */
 } rapt_portable_shape;
 
 /* fp32 is multiplied as three bf16 parts, each in a plane of its own. */
