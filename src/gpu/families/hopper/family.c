@@ -1,6 +1,7 @@
 /* The Hopper family: which problems it takes. */
 #include "gpu/families/hopper/common.h"
 
+#include <math.h>
 #include <string.h>
 
 /* With smaller pages, there are too many copies for one warp to start. */
@@ -22,6 +23,14 @@ static const char *unreachable_tensor(const rapt_problem *p, rapt_pass pass) {
     REACH(key, d_v, dim_v)
     return NULL;
 #undef REACH
+}
+
+/* The kernels fold scale / softcap into one number, and multiply the cap or scale by log2(e). */
+static const char *unfoldable_scale(const rapt_problem *p) {
+    double scale = fabs((double)p->scale), cap = p->softcap;
+    bool far_apart = cap && scale && (scale < 0x1p-126 * cap || scale > 0x1p100 * cap);
+    if (scale <= 0x1p126 && cap <= 0x1p100 && !far_apart) return NULL;
+    return "scale, softcap or their ratio is too near the end of fp32's range";
 }
 
 static rapt_features takes(const rapt_target *target, rapt_pass pass) {
@@ -60,7 +69,7 @@ static const char *refusal(const rapt_target *target, const rapt_problem *p, rap
         1 << 30) {
         return "there are too many tiles to number";
     }
-    return unreachable_tensor(p, pass);
+    return unfoldable_scale(p) ? unfoldable_scale(p) : unreachable_tensor(p, pass);
 }
 
 static bool defers(const rapt_target *target, const rapt_problem *p, rapt_pass pass) {
@@ -86,7 +95,7 @@ static const char *misfit(const rapt_choice *choice, const rapt_problem *p) {
         return "bias and d_bias need contiguous rows, aligned to 16 bytes, and len_k a multiple of "
                "8";
     }
-    return unreachable_tensor(p, choice->pass);
+    return unfoldable_scale(p) ? unfoldable_scale(p) : unreachable_tensor(p, choice->pass);
 }
 
 static rapt_status run(const rapt_choice *choice, const rapt_problem *p, void *workspace,
