@@ -1,5 +1,8 @@
-# The emulator, and `emulate`, which runs a command against it. See docs/portability.md.
-add_library(rapt_emulator MODULE driver.c fiber.c idle.c machine.c matrix.c module.c nvrtc.c)
+# The emulator, and `emulate`, which runs a command against it. See docs/emulator.md.
+set(machine barriers.c copies.c fiber.c global.c grid.c lanes.c matrix.c mbarriers.c operand.c
+            shared.c wgmma.c)
+add_library(rapt_emulator MODULE ${machine} compiler.c driver.c idle.c module.c nvrtc.c
+                                 tensor_map.c tma.c)
 target_include_directories(rapt_emulator PRIVATE ..)
 target_link_libraries(rapt_emulator PRIVATE rapt_options Threads::Threads m ${CMAKE_DL_LIBS})
 set_target_properties(rapt_emulator PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
@@ -14,16 +17,25 @@ if(emulator_takes_native)
 endif()
 target_compile_options(rapt_emulator PRIVATE -O3 ${native} -ffp-contract=fast)
 
+target_link_options(rapt_emulator PRIVATE LINKER:-Bsymbolic-functions)
+
 # How it compiles a kernel. Forced inlining would take ten times as long.
-set(command ${CMAKE_C_COMPILER} -std=gnu11 -O1 -g1 -fPIC ${native} -ffp-contract=off
-            -fno-strict-aliasing -fvisibility=hidden -Dalways_inline=unused -DRAPT_EMULATED
+set(command ${CMAKE_C_COMPILER} -O1 -fPIC ${native} -ffp-contract=off -fno-strict-aliasing
+            -fno-math-errno -fvisibility=hidden -Dalways_inline=unused -DRAPT_EMULATED
             -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/tests)
+set(plain -xc -std=gnu11 -g1)
+set(watched -xc++ -std=gnu++17 -w -Wno-narrowing -fno-exceptions -DEMU_WATCHED -fsanitize=thread
+            -nodefaultlibs)
+if(CMAKE_C_COMPILER_ID STREQUAL Clang)
+  list(APPEND watched -fno-sanitize-thread-func-entry-exit)
+else()
+  list(APPEND watched --param=tsan-instrument-func-entry-exit=0)
+endif()
 if(RAPT_SANITIZE)
   # Optimising checked code takes longer than running it.
-  list(APPEND command -O0 -fsanitize=${RAPT_SANITIZE} -fno-sanitize-recover=all)
-  # The checks belong in the kernels: in the machine they would be most of the time.
-  set_source_files_properties(fiber.c machine.c matrix.c PROPERTIES COMPILE_OPTIONS
-                                                                    -fno-sanitize=all)
+  list(APPEND plain -O0 -fsanitize=${RAPT_SANITIZE} -fno-sanitize-recover=all)
+  # The checks belong in the kernels and their copies: in the machine they would be most of the time.
+  set_source_files_properties(${machine} PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
 endif()
 # As in a real driver, its entry points carry no types for clang to hold callers to.
 if(RAPT_SANITIZE AND CMAKE_C_COMPILER_ID STREQUAL Clang)
@@ -32,9 +44,13 @@ endif()
 if(RAPT_SANITIZE MATCHES address)
   target_compile_definitions(rapt_emulator PRIVATE EMU_ASAN)
 endif()
-list(JOIN command "\",\"" command)
-set_property(SOURCE module.c PROPERTY COMPILE_DEFINITIONS EMU_COMMAND="${command}"
-             EMU_ROOT="${PROJECT_SOURCE_DIR}" EMU_CACHE="${PROJECT_BINARY_DIR}/emulated-kernels")
+foreach(words command plain watched)
+  list(JOIN ${words} "\",\"" ${words})
+endforeach()
+set_property(SOURCE compiler.c PROPERTY COMPILE_DEFINITIONS EMU_COMMAND="${command}"
+             EMU_PLAIN_OPTIONS="${plain}" EMU_WATCHED_OPTIONS="${watched}"
+             EMU_ROOT="${PROJECT_SOURCE_DIR}" EMU_CACHE="${PROJECT_BINARY_DIR}/emulated-kernels"
+             EMU_LIBRARY="$<TARGET_FILE:rapt_emulator>")
 
 if(NOT RAPT_CLI)
   return()

@@ -1,6 +1,7 @@
 /* Stands in for the CUDA driver and the HIP runtime. Device memory is the host's, and every call
- * finishes before it returns. Graphs, timing and Hopper's own instructions are not emulated. */
+ * finishes before it returns. Graphs, timing and clusters are not emulated. */
 #include "emulator/module.h"
+#include "emulator/tensor_map.h"
 #include "gpu/driver/cuda_api.h"
 #include "gpu/driver/hip_api.h"
 
@@ -27,7 +28,6 @@ typedef struct card {
     int shared_bytes, lanes;
 } card;
 
-/* On sm_90 only family=portable and family=decode can run. */
 static const card nvidia[] = {{"80", 163 * KIB, 32}, {"86", 99 * KIB, 32}, {"90", 227 * KIB, 32}};
 static const card amd[] = {{"gfx942:sramecc+:xnack-", 64 * KIB, 64},
                            {"gfx1100", 64 * KIB, 32},
@@ -186,7 +186,7 @@ unsigned cuLibraryGetKernel(struct CUkern_st **kernel, struct CUlib_st *library,
 unsigned cuLaunchKernelEx(const CUlaunchConfig *config, struct CUfunc_st *function,
                           void **arguments, void **extra) {
     (void)extra;
-    return result_of(emu_start((const emu_module *)function, config->grid[0], config->block[0],
+    return result_of(emu_start((emu_module *)function, config->grid[0], config->block[0],
                                config->shared_bytes, arguments[0]));
 }
 
@@ -196,8 +196,17 @@ unsigned hipModuleLaunchKernel(struct ihipModuleSymbol_t *function, unsigned blo
                                void **arguments, void **extra) {
     (void)stream, (void)arguments;
     if (grid_y * grid_z * block_y * block_z != 1) return result_of("a grid has one dimension");
-    return result_of(
-        emu_start((const emu_module *)function, blocks, threads, shared_bytes, extra[1]));
+    return result_of(emu_start((emu_module *)function, blocks, threads, shared_bytes, extra[1]));
+}
+
+unsigned cuTensorMapEncodeTiled(CUtensorMap *map, unsigned type, uint32_t rank, void *base,
+                                const uint64_t *extent, const uint64_t *stride_bytes,
+                                const uint32_t *box, const uint32_t *steps, unsigned interleave,
+                                unsigned swizzle, unsigned promotion, unsigned fill) {
+    (void)promotion;
+    emu_map_request request = {type, rank,   interleave,   swizzle, fill,
+                               base, extent, stride_bytes, box,     steps};
+    return result_of(emu_encode_map(map, &request));
 }
 
 unsigned cuMemsetD8Async(unsigned long long memory, unsigned char byte, size_t bytes,

@@ -1,4 +1,5 @@
 #include "emulator/fiber.h"
+#include "emulator/machine.h"
 
 #include <stdint.h>
 #include <sys/mman.h>
@@ -8,7 +9,7 @@
 #include <sanitizer/common_interface_defs.h>
 #endif
 
-enum { STACK_BYTES = 256 << 10, GUARD_BYTES = 64 << 10, CACHE_LINE = 64 };
+enum { STACK_BYTES = EMU_STACK_BYTES, GUARD_BYTES = 64 << 10, CACHE_LINE = 64 };
 
 static void (*fiber_body)(void);
 static emu_fiber *leaving;

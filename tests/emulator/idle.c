@@ -23,7 +23,6 @@ CALLS(succeed, cuStreamCreate, hipStreamCreateWithFlags);
 CALLS(succeed, cuStreamSynchronize, hipStreamSynchronize);
 CALLS(succeed, cuEventCreate, hipEventCreateWithFlags);
 
-CALL(refuse, cuTensorMapEncodeTiled);
 CALLS(refuse, cuLaunchHostFunc, hipLaunchHostFunc);
 CALLS(refuse, cuEventRecord, hipEventRecord);
 CALLS(refuse, cuEventElapsedTime, hipEventElapsedTime);

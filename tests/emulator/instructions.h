@@ -13,74 +13,77 @@
 #define RAPT_UNROLL
 #define RAPT_UNROLL_BY_4
 #define RAPT_NO_UNROLL
-#define RAPT_ASSUME(condition, why) ((condition) ? (void)0 : emu->trap(why))
+#define RAPT_ASSUME(condition, why)                                                                \
+    ((condition) ? (void)0 : emu_fail("the kernel assumes that %s", why))
 
 /* Of the two ways to lay out a sum for atomic adds, two layouts try each. */
 #if defined(RAPT_LAYOUT_MMA) || defined(RAPT_LAYOUT_WMMA12)
 #define RAPT_HAS_WIDE_ATOMICS
 #endif
 
-static emu_machine *emu;
+/* A routine's own loads and stores are not reported to the machine. */
+#ifdef EMU_WATCHED
+#ifdef __clang__
+#define EMU_UNWATCHED __attribute__((disable_sanitizer_instrumentation))
+#else
+#define EMU_UNWATCHED __attribute__((no_sanitize_thread))
+#endif
+#define EMU_ROUTINE static __attribute__((unused, noinline)) EMU_UNWATCHED
+#include "emulator/watch.h"
+#else
+#define EMU_WATCHED 0
+#define EMU_ROUTINE RAPT_INLINE
+#endif
 
 #define RAPT_KERNEL(function, type, block_threads, blocks)                                         \
-    __attribute__((visibility("default"))) void rapt_kernel(emu_machine *machine,                  \
-                                                            const void *argument) {                \
-        emu = machine;                                                                             \
-        if (emu->threads > (block_threads)) emu->trap("more threads than the kernel declares");    \
+    void rapt_kernel(const void *argument) {                                                       \
+        if (emu.threads > (block_threads)) emu_fail("the kernel declares fewer threads");          \
         function((const type *)argument);                                                          \
     }
 
-RAPT_INLINE int rapt_thread(void) {
-    return emu->thread;
+/* A -D value that was not compiled in. Like the next few, it never changes in a thread. */
+EMU_ROUTINE __attribute__((const)) int emu_define(int index) {
+    return emu.defines[index];
+}
+
+EMU_ROUTINE __attribute__((const)) int rapt_thread(void) {
+    return emu.thread;
 }
 
 RAPT_INLINE uint32_t rapt_thread_anew(void) {
     return (uint32_t)rapt_thread();
 }
 
-RAPT_INLINE int rapt_block(void) {
-    return emu->block;
+EMU_ROUTINE __attribute__((const)) int rapt_block(void) {
+    return emu.block;
 }
 
-RAPT_INLINE int rapt_block_count(void) {
-    return emu->block_count;
+EMU_ROUTINE __attribute__((const)) int rapt_block_count(void) {
+    return emu.block_count;
 }
 
-RAPT_INLINE void *rapt_shared(int offset) {
-    if (offset < 0 || offset >= emu->shared_bytes) emu->trap("an offset outside shared memory");
-    return emu->shared + offset;
-}
-
-RAPT_INLINE emu_request emu_ask(emu_operation operation, int number, uint32_t word) {
-    emu_request request = {.operation = operation, .number = number, .words = {word}};
-    emu->meet(&request);
-    return request;
+EMU_ROUTINE void *rapt_shared(int offset) {
+    if (offset < 0 || offset >= emu.shared_bytes) emu_fail("there is no shared byte %d", offset);
+    return emu.shared + offset;
 }
 
 RAPT_INLINE void rapt_barrier(void) {
-    emu_ask(EMU_BARRIER, 0, 0);
+    emu_barrier(false);
 }
 
-RAPT_INLINE void rapt_warp_barrier(void) {
-    emu_ask(EMU_WARP_BARRIER, 0, 0);
-}
-
-RAPT_INLINE uint32_t rapt_shuffle(uint32_t x, int lane) {
-    return emu_ask(EMU_SHUFFLE, lane, x).words[0];
-}
+#define rapt_warp_barrier emu_warp_barrier
+#define rapt_shuffle emu_shuffle
+#define rapt_ballot emu_ballot
 
 RAPT_INLINE uint32_t rapt_shuffle_xor(uint32_t x, int mask) {
     return rapt_shuffle(x, rapt_thread() % RAPT_LANES ^ mask);
 }
 
+/* The Hopper kernels also use it to take lane 0's value. */
 RAPT_INLINE int rapt_uniform(int x) {
-    if ((int)rapt_shuffle((uint32_t)x, 0) != x) emu->trap("a uniform value differs between lanes");
-    return x;
-}
-
-RAPT_INLINE uint64_t rapt_ballot(bool vote) {
-    emu_request answer = emu_ask(EMU_BALLOT, vote, 0);
-    return (uint64_t)answer.words[1] << 32 | answer.words[0];
+    int first = (int)rapt_shuffle((uint32_t)x, 0);
+    if (!EMU_WATCHED && first != x) emu_fail("a uniform value differs between lanes");
+    return first;
 }
 
 RAPT_INLINE bool rapt_any(bool vote) {
@@ -88,33 +91,52 @@ RAPT_INLINE bool rapt_any(bool vote) {
 }
 
 /* One fiber runs at a time, so plain arithmetic is atomic. */
+EMU_ROUTINE void emu_atomic(const void *at, size_t bytes) {
+    if ((uintptr_t)at % bytes) emu_fail("an atomic of %zu bytes is misaligned", bytes);
+    if (EMU_WATCHED) emu_access_global(at, bytes, EMU_ATOMIC);
+}
+
+EMU_ROUTINE void emu_atomic_add(float *at, rapt_bytes16 x, int count) {
+    emu_atomic(at, (size_t)count * sizeof *at);
+    for (int i = 0; i < count; i++) at[i] += rapt_bits_float(x.word[i]);
+}
+
 RAPT_INLINE void rapt_atomic_add(float *at, float x) {
-    *at += x;
+    rapt_bytes16 one = {{rapt_float_bits(x)}};
+    emu_atomic_add(at, one, 1);
 }
 
 RAPT_INLINE void rapt_atomic_add4(float *at, const float x[4]) {
-    if ((uintptr_t)at % 16) emu->trap("a misaligned wide atomic");
-    for (int i = 0; i < 4; i++) at[i] += x[i];
+    rapt_bytes16 four;
+    __builtin_memcpy(&four, x, sizeof four);
+    emu_atomic_add(at, four, 4);
 }
 
-RAPT_INLINE uint32_t rapt_atomic_count(uint32_t *at, uint32_t step) {
+EMU_ROUTINE uint32_t rapt_atomic_count(uint32_t *at, uint32_t step) {
+    if (EMU_WATCHED) emu_signal(at, false);
     *at += step;
     return *at - step;
 }
 
-RAPT_INLINE void rapt_atomic_max_int(int32_t *at, int32_t x) {
+EMU_ROUTINE void rapt_atomic_max_int(int32_t *at, int32_t x) {
+    emu_atomic(at, sizeof *at);
     if (x > *at) *at = x;
 }
 
-RAPT_INLINE void rapt_atomic_min_uint(uint32_t *at, uint32_t x) {
+EMU_ROUTINE void rapt_atomic_min_uint(uint32_t *at, uint32_t x) {
+    emu_atomic(at, sizeof *at);
     if (x < *at) *at = x;
 }
 
-RAPT_INLINE void rapt_fence(void) {}
+RAPT_INLINE void rapt_fence(void) {
+    if (EMU_WATCHED) emu_global_fence();
+}
+
 RAPT_INLINE void rapt_await_previous(void) {}
 RAPT_INLINE void rapt_release_next(void) {}
 
 RAPT_INLINE float rapt_load_fresh(const float *at) {
+    if (EMU_WATCHED) emu_access_global(at, sizeof *at, EMU_FRESH_READ);
     return *at;
 }
 
@@ -139,39 +161,26 @@ RAPT_INLINE float rapt_rounded_product(float a, float b) {
 }
 
 RAPT_INLINE void rapt_copy_async(int offset, const void *from, bool present) {
-    if (offset % 16 || (present && (uintptr_t)from % 16)) emu->trap("a misaligned copy");
-    rapt_bytes16 *to = rapt_shared(offset);
+    if (offset % 16 || (present && (uintptr_t)from % 16)) emu_fail("a copy is misaligned");
     rapt_bytes16 bytes = {{0}};
     if (present) bytes = *(const rapt_bytes16 *)from;
-    *to = bytes;
 #ifdef RAPT_LAYOUT_MMA
-    emu->copy_async(offset, &bytes);
+    emu_copy_async(offset, &bytes);
+#else
+    *(rapt_bytes16 *)rapt_shared(offset) = bytes;
 #endif
 }
 
-RAPT_INLINE void rapt_copy_commit(void) {
-    emu->copy_commit();
-}
-
-#define rapt_copy_wait(pending) emu->copy_wait(pending)
-
-RAPT_INLINE void emu_product(emu_operation operation, int type, float *sum, const uint32_t *a,
-                             const uint32_t *b) {
-    emu_request request = {.operation = operation, .number = type == RAPT_BF16, .a = a, .b = b};
-    request.sum = sum;
-    emu->meet(&request);
-}
+#define rapt_copy_commit emu_copy_commit
+#define rapt_copy_wait emu_copy_wait
 
 #ifdef RAPT_LAYOUT_MMA
-RAPT_INLINE void rapt_ldmatrix(uint32_t word[4], int offset, bool transposed) {
-    emu_request answer = emu_ask(transposed ? EMU_LDMATRIX_TRANSPOSED : EMU_LDMATRIX, offset, 0);
-    for (int w = 0; w < 4; w++) word[w] = answer.words[w];
-}
+#define rapt_ldmatrix emu_ldmatrix
 
 RAPT_INLINE void rapt_mma_m16n8k16(int type, float upper[2], float lower[2], const uint32_t a[4],
                                    const uint32_t b[2]) {
     float sum[4] = {upper[0], upper[1], lower[0], lower[1]};
-    emu_product(EMU_MMA, type, sum, a, b);
+    emu_multiply(EMU_MMA, type == RAPT_BF16, sum, a, b);
     for (int i = 0; i < 2; i++) {
         upper[i] = sum[i];
         lower[i] = sum[2 + i];
@@ -180,11 +189,11 @@ RAPT_INLINE void rapt_mma_m16n8k16(int type, float upper[2], float lower[2], con
 #else
 RAPT_INLINE void rapt_matrix_16x16x16(int type, float *c, const uint32_t *a, const uint32_t *b) {
 #if defined(RAPT_LAYOUT_MFMA)
-    emu_product(EMU_MFMA, type, c, a, b);
+    emu_multiply(EMU_MFMA, type == RAPT_BF16, c, a, b);
 #elif defined(RAPT_LAYOUT_WMMA11)
-    emu_product(EMU_WMMA11, type, c, a, b);
+    emu_multiply(EMU_WMMA11, type == RAPT_BF16, c, a, b);
 #else
-    emu_product(EMU_WMMA12, type, c, a, b);
+    emu_multiply(EMU_WMMA12, type == RAPT_BF16, c, a, b);
 #endif
 }
 #endif

@@ -1,58 +1,100 @@
-/* A GPU block on the CPU. Each thread is a fiber, and whatever crosses lanes is a meeting: every
- * lane of the warp files a request, and the machine answers them all at once. */
+/* All that a kernel compiled for the CPU knows of the machine that runs it. Each GPU thread is a
+ * fiber, and each instruction that is more than arithmetic is a call. A call that breaks a rule of
+ * the hardware does not return, and fails the launch. */
 #ifndef RAPT_EMULATOR_MACHINE_H
 #define RAPT_EMULATOR_MACHINE_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
-typedef enum emu_operation {
-    EMU_EXIT,
-    EMU_BARRIER,
-    EMU_WARP_BARRIER,
-    EMU_SHUFFLE,
-    EMU_BALLOT,
-    EMU_LDMATRIX,
-    EMU_LDMATRIX_TRANSPOSED,
-    EMU_MMA,
-    EMU_MFMA,
-    EMU_WMMA11,
-    EMU_WMMA12,
-} emu_operation;
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
 
-typedef struct emu_request {
-    emu_operation operation;
-    int number;        /* a lane to read, a vote, a shared-memory offset, or 1 for bf16 */
-    uint32_t words[4]; /* what a shuffle sends; the answer to all but a product */
-    const uint32_t *a, *b;
-    float *sum;
-} emu_request;
+enum { EMU_STACK_BYTES = 256 << 10 };
 
-/* All that a compiled kernel knows of the machine. */
-typedef struct emu_machine {
+/* The running thread. */
+typedef struct emu_view {
     int thread, block, block_count, threads, shared_bytes;
     char *shared;
     const int *defines;
-    void (*meet)(emu_request *request);
-    void (*copy_async)(int offset, const void *from);
-    void (*copy_commit)(void);
-    void (*copy_wait)(int pending);
-    void (*trap)(const char *why); /* does not return */
-} emu_machine;
+    /* Its stack stands for its registers, and each word has a stamp: `fences` when it was last
+     * touched, or more than `finished` while a product in flight owns it. */
+    uintptr_t stack;
+    uint32_t *stamps, fences, finished;
+} emu_view;
 
-typedef void (*emu_entry)(emu_machine *machine, const void *argument);
+extern emu_view emu;
 
-typedef struct emu_launch {
-    emu_entry entry;
-    const int *defines;
-    int lanes, threads, shared_bytes, blocks;
-    const void *argument;
-} emu_launch;
+/* The kernel's entry point. */
+void rapt_kernel(const void *argument);
 
-/* Runs a whole grid. Returns null, or the rule that the kernel broke. Not thread-safe. */
-const char *emu_run(const emu_launch *grid);
+__attribute__((noreturn, format(printf, 1, 2))) void emu_fail(const char *format, ...);
 
-/* Answers a warp's requests for a matrix product. Returns null, or the rule that they break. */
-const char *emu_multiply(emu_request *const requests[]);
+/* lanes.c */
+void emu_warp_barrier(void);
+uint32_t emu_shuffle(uint32_t x, int lane);
+uint64_t emu_ballot(bool vote);
+void emu_ldmatrix(uint32_t word[4], int offset, bool transposed);
+void emu_stmatrix(int offset, const uint32_t word[4], bool transposed);
+
+/* matrix.c */
+typedef enum emu_layout { EMU_MMA, EMU_MFMA, EMU_WMMA11, EMU_WMMA12 } emu_layout;
+void emu_multiply(emu_layout layout, bool bf16, float *sum, const uint32_t *a, const uint32_t *b);
+
+/* barriers.c. A `site` is a file and a line, for messages. */
+bool emu_barrier(bool vote); /* returns whether any thread voted */
+void emu_named_barrier(int id, int threads, bool waits, const char *site);
+void emu_set_registers(int count, bool takes, const char *site);
+
+/* mbarriers.c */
+void emu_mbarrier_init(int barrier, int arrivals, const char *name, int index);
+void emu_arrive(int barrier, int bytes);
+void emu_wait(int barrier, int parity, const char *site);
+bool emu_peek(int barrier, int parity, const char *site);
+
+/* copies.c */
+void emu_copy_async(int offset, const void *bytes16);
+void emu_copy_commit(void);
+void emu_copy_wait(int pending);
+void emu_arrive_after_copies(int barrier);
+
+/* tma.c */
+void emu_check_map(const void *map);
+void emu_box_load(int to, const void *map, const int corner[5], int barrier);
+void emu_box_store(const void *map, const int corner[5], int from);
+void emu_bulk_load(int to, const void *from, int bytes, int barrier);
+void emu_stores_commit(void);
+void emu_stores_wait_read(void);
+
+/* wgmma.c */
+typedef enum emu_element { EMU_F16, EMU_BF16, EMU_E4M3 } emu_element;
+enum { EMU_TRANSPOSE_A = 1, EMU_TRANSPOSE_B = 2, EMU_ADD = 4 };
+void emu_products_fence(void);
+/* A is in `words`, or if those are null behind the descriptor `a`. */
+void emu_wgmma(emu_element element, int flags, float *sum, int count, const uint32_t *words,
+               uint64_t a, uint64_t b);
+void emu_products_commit(void);
+void emu_products_wait(int pending);
+__attribute__((noreturn)) void emu_touched_in_flight(uint32_t stamp, bool writes);
+
+/* shared.c and global.c */
+void emu_access_shared(int offset, int bytes, bool writes);
+void emu_drop_reads(bool drops);
+void emu_proxy_fence(void);
+
+typedef enum emu_access { EMU_READ, EMU_FRESH_READ, EMU_WRITE, EMU_ATOMIC } emu_access;
+void emu_access_global(const void *at, size_t bytes, emu_access access);
+void emu_global_fence(void);
+void emu_signal(const void *at, bool releases); /* an atomic change of a counter */
+void emu_acquire(const int *at);
+void emu_poll(const char *site); /* one pass of a loop that waits for a counter */
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
 
 #endif

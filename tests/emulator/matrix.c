@@ -1,18 +1,29 @@
 /* The matrix instructions, D = A B + C. These tables follow the vendors' descriptions of the
  * registers and share nothing with src/gpu/prim, so a wrong layout there cannot cancel out. */
-#include "emulator/machine.h"
+#include "emulator/grid.h"
 
 #include <math.h>
 #include <string.h>
 
 enum { SIDE = 16 };
 
+typedef struct product_request {
+    emu_request request; /* its number is the layout */
+    bool bf16;
+    float *sum;
+    const uint32_t *a, *b;
+} product_request;
+
+static inline const product_request *request_of(int lane) {
+    return (const product_request *)emu_now.warp->requests[lane];
+}
+
 typedef struct place {
     int row, column;
 } place;
 
 /* Element e of lane l lies at (row, k) in A, (k, column) in B and (row, column) in C. */
-static inline place in_a(emu_operation instruction, int l, int e) {
+static inline place in_a(emu_layout instruction, int l, int e) {
     switch (instruction) {
     case EMU_MMA:
         return (place){l / 4 + 8 * (e / 2 % 2), 2 * (l % 4) + e % 2 + 8 * (e / 4)};
@@ -25,13 +36,13 @@ static inline place in_a(emu_operation instruction, int l, int e) {
     }
 }
 
-static inline place in_b(emu_operation instruction, int l, int e) {
+static inline place in_b(emu_layout instruction, int l, int e) {
     if (instruction == EMU_MMA) return (place){2 * (l % 4) + e % 2 + 8 * (e / 2), l / 4};
     place mirrored = in_a(instruction, l, e);
     return (place){mirrored.column, mirrored.row};
 }
 
-static inline place in_c(emu_operation instruction, int l, int e) {
+static inline place in_c(emu_layout instruction, int l, int e) {
     switch (instruction) {
     case EMU_MMA:
         return (place){l / 4 + 8 * (e / 2), 2 * (l % 4) + e % 2};
@@ -71,22 +82,21 @@ static inline float cut_short(double x) {
     return (float)x;
 }
 
-static inline __attribute__((always_inline)) void multiply(emu_request *const requests[],
-                                                           emu_operation instruction, int lanes,
+static inline __attribute__((always_inline)) void multiply(emu_layout instruction, int lanes,
                                                            int a_count, int b_count, int c_count) {
     typedef double row __attribute__((vector_size(SIDE * sizeof(double))));
-    const float *value = values[requests[0]->number];
+    const float *value = values[request_of(0)->bf16];
     double a[SIDE][SIDE];
     row b[SIDE] = {{0}};
     row d[SIDE] = {{0}};
     for (int l = 0; l < (instruction == EMU_WMMA11 ? SIDE : lanes); l++) {
         for (int e = 0; e < a_count; e++) {
             place at = in_a(instruction, l, e);
-            a[at.row][at.column] = element(value, requests[l]->a, e);
+            a[at.row][at.column] = element(value, request_of(l)->a, e);
         }
         for (int e = 0; e < b_count; e++) {
             place at = in_b(instruction, l, e);
-            b[at.row][at.column] = element(value, requests[l]->b, e);
+            b[at.row][at.column] = element(value, request_of(l)->b, e);
         }
     }
     for (int i = 0; i < SIDE; i++) {
@@ -95,30 +105,37 @@ static inline __attribute__((always_inline)) void multiply(emu_request *const re
     for (int l = 0; l < lanes; l++) {
         for (int e = 0; e < c_count; e++) {
             place at = in_c(instruction, l, e);
-            double sum = requests[l]->sum[e] + d[at.row][at.column];
-            requests[l]->sum[e] = instruction == EMU_MMA ? cut_short(sum) : (float)sum;
+            double sum = request_of(l)->sum[e] + d[at.row][at.column];
+            request_of(l)->sum[e] = instruction == EMU_MMA ? cut_short(sum) : (float)sum;
         }
     }
 }
 
-const char *emu_multiply(emu_request *const requests[]) {
-    switch (requests[0]->operation) {
+static bool answer(emu_request *first) {
+    switch (first->number) {
     case EMU_MMA:
-        multiply(requests, EMU_MMA, 32, 8, 4, 4);
+        multiply(EMU_MMA, 32, 8, 4, 4);
         break;
     case EMU_MFMA:
-        multiply(requests, EMU_MFMA, 64, 4, 4, 4);
+        multiply(EMU_MFMA, 64, 4, 4, 4);
         break;
     case EMU_WMMA11:
         for (int l = 0; l < SIDE; l++) {
-            if (memcmp(requests[l]->a, requests[l + SIDE]->a, 2 * SIDE) != 0 ||
-                memcmp(requests[l]->b, requests[l + SIDE]->b, 2 * SIDE) != 0)
-                return "the halves of a wave give different operands to a gfx11 product";
+            if (memcmp(request_of(l)->a, request_of(l + SIDE)->a, 2 * SIDE) != 0 ||
+                memcmp(request_of(l)->b, request_of(l + SIDE)->b, 2 * SIDE) != 0)
+                emu_fail("the halves of a wave give different operands to a gfx11 product");
         }
-        multiply(requests, EMU_WMMA11, 32, 16, 16, 8);
+        multiply(EMU_WMMA11, 32, 16, 16, 8);
         break;
     default:
-        multiply(requests, EMU_WMMA12, 32, 8, 8, 8);
+        multiply(EMU_WMMA12, 32, 8, 8, 8);
     }
-    return NULL;
+    return true;
+}
+
+/* NOLINTNEXTLINE(readability-non-const-parameter): the answer writes the sum. */
+void emu_multiply(emu_layout layout, bool bf16, float *sum, const uint32_t *a, const uint32_t *b) {
+    static const emu_instruction instruction = {.name = "a matrix product", .answer = answer};
+    product_request r = {{.instruction = &instruction, .number = (int)layout}, bf16, sum, a, b};
+    emu_meet(&r.request);
 }

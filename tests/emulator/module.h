@@ -13,7 +13,7 @@ typedef struct emu_module emu_module;
 
 /* These return null, or what went wrong. They are thread-safe. */
 const char *emu_load(const char *code, emu_module **module);
-const char *emu_start(const emu_module *module, unsigned blocks, unsigned threads,
-                      unsigned shared_bytes, const void *argument);
+const char *emu_start(emu_module *module, unsigned blocks, unsigned threads, unsigned shared_bytes,
+                      const void *argument);
 
 #endif
