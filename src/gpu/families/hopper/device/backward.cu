@@ -128,10 +128,12 @@ RAPT_INLINE void share_ds(int count) {
 RAPT_INLINE void open_step(key_tile *tile, int count, bool exists) {
     rapt_ring ring = rapt_ring_at(count, STAGES);
     if (exists) rapt_wait(AT.d_out_full + 8 * ring.slot, ring.parity);
+    rapt_drops_reads(!exists);
     bool huge = *(const float *)rapt_shared(rows_offset(count)) == RAPT_INFINITY;
     tile->previous = tile->step;
     tile->step = step_name{count, rapt_uniform(step_word(count)->flags | huge * STEP_HUGE),
                            step_word(count)->sum_entry};
+    rapt_drops_reads(false);
 }
 
 RAPT_INLINE void pin_sums(key_tile *tile) {
