@@ -43,6 +43,10 @@ typedef struct __attribute__((aligned(8), may_alias)) rapt_bytes8 {
 #include "gpu/prim/amd.h"
 #endif
 
+/* A loop that unrolls, as any loop over registers must. */
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): it declares its index. */
+#define RAPT_EACH(index, count) RAPT_UNROLL for (int index = 0; (index) < (count); (index)++)
+
 RAPT_INLINE int rapt_lane(void) {
     return (int)((uint32_t)rapt_thread() % RAPT_LANES);
 }

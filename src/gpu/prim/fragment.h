@@ -40,10 +40,6 @@ typedef struct rapt_operand {
     uint32_t word[RAPT_OPERAND_WORDS];
 } rapt_operand;
 
-/* A loop that unrolls, as any loop over registers must. */
-/* NOLINTNEXTLINE(bugprone-macro-parentheses): it declares its index. */
-#define RAPT_EACH(index, count) RAPT_UNROLL for (int index = 0; (index) < (count); (index)++)
-
 #ifdef RAPT_LAYOUT_MMA
 #include "gpu/prim/fragment_nvidia.h"
 #else

@@ -117,7 +117,7 @@ RAPT_INLINE void finish_tile(const forward_arguments *a, const consumer_tile *ti
                       lower ? results[1].stats : results[0].stats);
     }
     if (MAX_LOGIT) {
-        float top = unit * (lower ? tile->rows.reference[1] : tile->rows.reference[0]);
+        float top = unit * (lower ? largest_score(&tile->rows, 1) : largest_score(&tile->rows, 0));
         top = rapt_lanes_max(saves ? top : -RAPT_INFINITY, RAPT_LANES);
         int64_t offset = rapt_row_offset(&p->max_logit, at.batch, 0, at.heads[0]);
         if (rapt_elect()) rapt_atomic_max((float *)p->max_logit.data + offset, top);
@@ -125,8 +125,10 @@ RAPT_INLINE void finish_tile(const forward_arguments *a, const consumer_tile *ti
 }
 
 /* Adds the carried part to `out` and, unless this is the tile's `last` use of it, carries again.
- * A word holds two sums: the first as its low half, and the second as the whole word. */
-RAPT_INLINE void carry_sum(float (&out)[OUTPUTS], carried_sum *carried, bool last) {
+ * Of the thread's two rows, one that `stays` is left as it is. A word holds two sums: the first as
+ * its low half, and the second as the whole word. */
+RAPT_INLINE void carry_rows(float (&out)[OUTPUTS], carried_sum *carried, bool last,
+                            const bool stays[2]) {
     bool exists = carried->exists;
     if (!exists && last) return;
     int thread = rapt_thread_anew();
@@ -138,6 +140,7 @@ RAPT_INLINE void carry_sum(float (&out)[OUTPUTS], carried_sum *carried, bool las
         if (exists) words = units[unit * RAPT_LANES];
         RAPT_UNROLL
         for (int n = 0; n < 4; n++) {
+            if (stays[n & 1]) continue;
             float *x = out + 8 * unit + 2 * n;
             x[0] += rapt_bits_float(words.word[n] << 16) * carried->factor[n & 1];
             x[1] += rapt_bits_float(words.word[n]) * carried->factor[n & 1];
@@ -150,7 +153,15 @@ RAPT_INLINE void carry_sum(float (&out)[OUTPUTS], carried_sum *carried, bool las
         /* Else all the loads come first, and registers run out. */
         if (!last && unit % 2) rapt_pin(out + 8 * unit - 8, 16);
     }
-    *carried = carried_sum{!last, {1.0f, 1.0f}};
+    carried->exists = !last;
+    RAPT_EACH (half, 2) {
+        if (!exists || !stays[half]) carried->factor[half] = 1.0f;
+    }
+}
+
+RAPT_INLINE void carry_sum(float (&out)[OUTPUTS], carried_sum *carried, bool last) {
+    const bool neither[2] = {false, false};
+    carry_rows(out, carried, last, neither);
 }
 
 RAPT_INLINE void store_output(const forward_arguments *a, float (&out)[OUTPUTS], int tile,
@@ -277,6 +288,16 @@ RAPT_INLINE void rescale(consumer_state *c) {
     c->carried.factor[0] *= factor[0];
     c->carried.factor[1] *= factor[1];
     c->flags &= ~STEP_RESCALES;
+    /* A faint step's products would vanish beside the sum of the stronger ones before it. */
+    const bool stays[2] = {factor[0] <= 1.0f, factor[1] <= 1.0f};
+    if (FOLLOWS_TAILS && rapt_any(!stays[0] | !stays[1])) {
+        carry_rows(c->out, &c->carried, false, stays);
+    }
+}
+
+RAPT_INLINE void carry_and_examine(consumer_state *c, int column) {
+    examine_rows(&c->tile.rows, column + TILE_K);
+    carry_sum(c->out, &c->carried, false);
 }
 
 /* A consumer's warp is alone on its scheduler, so every branch is a stall. Most steps have no flag,
@@ -296,11 +317,11 @@ RAPT_INLINE void take_step(const forward_arguments *a, consumer_state *c, bool p
 
     /* A carry hides under the scores' product, but ptxas allows that only in a plain step. */
     bool carries = CARRY_STEPS && c->flags & STEP_CARRIES;
-    if (carries && !plain) carry_sum(c->out, &c->carried, false);
+    if (carries && !plain) carry_and_examine(c, column);
     if (TURNS) rapt_take_turn(c->consumer);
     rapt_products_begin();
     multiply_scores(s, AT.q + q_place * AT.q_bytes, slot);
-    if (carries && plain) carry_sum(c->out, &c->carried, false);
+    if (carries && plain) carry_and_examine(c, column);
     rapt_wait(AT.v_full + 8 * slot, c->ring.parity);
     rapt_products_begin();
     multiply_values(c->out, c->weights, slot, c->out_started);
@@ -329,9 +350,10 @@ RAPT_INLINE void take_step(const forward_arguments *a, consumer_state *c, bool p
         bool moves = first || may_exceed(&tile->rows, s, SCORES);
         if (__builtin_expect(moves, 0)) {
             float factor[2];
-            move_references(&tile->rows, s, SCORES, unit, factor);
+            move_references(&tile->rows, s, SCORES, unit, column + TILE_K, factor);
             leave_factors(factor);
-            if (!first) moved = STEP_RESCALES;
+            bool unmoved = FOLLOWS_TAILS && !rapt_any((factor[0] != 1.0f) | (factor[1] != 1.0f));
+            if (!first && !unmoved) moved = STEP_RESCALES;
         }
         exponentiate(&tile->rows, s, SCORES, unit);
         rapt_pin(s, SCORES);
@@ -359,6 +381,14 @@ RAPT_INLINE void take_step(const forward_arguments *a, consumer_state *c, bool p
     rapt_pin(c->out, OUTPUTS);
 }
 
+/* A consumer's first product of values is discarded, so any operands will do. But if they are never
+ * set, NVRTC 12.6 and 12.8 serialise every product, and constants make every version spill. */
+RAPT_INLINE void define_operands(consumer_state *c) {
+    const volatile uint32_t *anything = own_factors()->word;
+    RAPT_EACH (n, 4 * PV_STEPS) c->weights[n] = *anything;
+    RAPT_EACH (n, OUTPUTS) c->out[n] = rapt_bits_float(*anything);
+}
+
 RAPT_INLINE void consume(const forward_arguments *a, int consumer) {
     consumer_state c;
     c.consumer = consumer;
@@ -366,6 +396,7 @@ RAPT_INLINE void consume(const forward_arguments *a, int consumer) {
     c.tile.number = -1;
     c.carried = carried_sum{false, {0.0f, 0.0f}};
     c.out_started = false;
+    define_operands(&c);
     if (TURNS && consumer == CONSUMERS - 1) rapt_pass_turn(consumer, CONSUMERS);
 
     int unusual = STEP_FIRST | STEP_END | STEP_UNFOLDED | STEP_LAST | STEP_EDGE << consumer;
