@@ -156,9 +156,10 @@ static void start_warp(emu_block *b, int number) {
     w->number = number;
     w->threads = &threads[b->slot][number * launch->lanes];
     w->live = w->ready = all_lanes();
-    w->drops_reads = w->peek_failed = false;
+    w->peek_failed = false;
     w->last_wait.site = NULL;
     for (emu_thread *t = w->threads; t < w->threads + launch->lanes; t++) {
+        t->drops_reads = false;
         if (!emu_fiber_reset(&t->fiber, thread_body)) emu_fail("there is no memory for a stack");
         if (launch->watched && !t->stamps) t->stamps = emu_allocate(EMU_STACK_BYTES);
     }

@@ -52,6 +52,7 @@ typedef struct emu_thread {
     uint32_t commits, committed_batches[8];
     uint32_t last_store, committed_store; /* TMA's, as times of the warp's store agent */
     uint32_t signals_seen;
+    bool drops_reads;
     struct emu_pending_copies *pending;
 } emu_thread;
 
@@ -61,7 +62,6 @@ struct emu_warp {
     emu_request *requests[EMU_MOST_LANES];
     uint64_t live, ready; /* sets of lanes */
     bool coin;            /* tossed anew at each meeting, for choices that its lanes share */
-    bool drops_reads;
     bool peek_failed; /* then what it reads before its next meeting is a guess */
     emu_clock clock;
     struct {

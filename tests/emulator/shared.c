@@ -111,13 +111,13 @@ static inline void touch(access now, int offset, int bytes) {
 void emu_access_shared(int offset, int bytes, bool writes) {
     const emu_warp *w = emu_now.warp;
     emu_check_shared(writes ? "a store" : "a load", offset, bytes, 1);
-    if (!writes && (w->drops_reads || w->peek_failed)) return;
+    if (!writes && (w->peek_failed || (emu_now.thread && emu_now.thread->drops_reads))) return;
     int agent = emu_warp_agent();
     touch((access){emu_event_of(agent, w->clock.seen[agent]), writes}, offset, bytes);
 }
 
 void emu_drop_reads(bool drops) {
-    emu_now.warp->drops_reads = drops;
+    emu_now.thread->drops_reads = drops;
 }
 
 void emu_async_write(emu_event event, int offset, int bytes) {
