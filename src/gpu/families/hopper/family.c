@@ -4,9 +4,6 @@
 #include <math.h>
 #include <string.h>
 
-/* With smaller pages, there are too many copies for one warp to start. */
-#define SMALLEST_FAST_PAGE 8
-
 static const char *unreachable_tensor(const rapt_problem *p, rapt_pass pass) {
 #define REACH(side, tensor, dim)                                                                   \
     if (!rapt_map_reaches(rapt_##side##_view(p, &p->tensor, p->dim))) {                            \
@@ -40,15 +37,16 @@ static rapt_features takes(const rapt_target *target, rapt_pass pass) {
                          RAPT_FEATURE(WIDE_OUT) | RAPT_FEATURE(DETERMINISTIC) |
                          RAPT_FEATURE(INVARIANT);
     if (pass == RAPT_BACKWARD) return both | RAPT_FEATURE(D_LSE) | RAPT_FEATURE(D_BIAS);
-    return both | RAPT_FEATURE(FP8) | RAPT_FEATURE(DESCALE) | RAPT_FEATURE(FAST_ACCUMULATE) |
-           RAPT_FEATURE(PAGES) | RAPT_FEATURE(CACHE_INDEX) | RAPT_FEATURE(MAX_LOGIT);
+    return both | RAPT_FEATURE(FP8) | RAPT_FEATURE(FP8_CACHE) | RAPT_FEATURE(DESCALE) |
+           RAPT_FEATURE(FAST_ACCUMULATE) | RAPT_FEATURE(PAGES) | RAPT_FEATURE(CACHE_INDEX) |
+           RAPT_FEATURE(MAX_LOGIT);
 }
 
 static const char *refusal(const rapt_target *target, const rapt_problem *p, rapt_pass pass) {
     (void)target;
     bool fp8 = p->q.type == RAPT_E4M3;
-    int step = 16 / rapt_type_size(p->q.type);
-    int widest = RAPT_HOPPER_MAX_DIM * (pass == RAPT_FORWARD && !fp8 ? 2 : 1);
+    int step = 16 / rapt_type_size(p->k.type);
+    int widest = RAPT_HOPPER_MAX_DIM * (pass == RAPT_FORWARD && !rapt_is_fp8(p->k.type) ? 2 : 1);
     if (p->dim_qk % step || p->dim_v % step || p->dim_qk > widest || p->dim_v > widest) {
         return "head dims must be multiples of 16 bytes, and at most 256, or 512 in 16-bit forward";
     }
@@ -70,13 +68,6 @@ static const char *refusal(const rapt_target *target, const rapt_problem *p, rap
         return "there are too many tiles to number";
     }
     return unfoldable_scale(p) ? unfoldable_scale(p) : unreachable_tensor(p, pass);
-}
-
-static bool defers(const rapt_target *target, const rapt_problem *p, rapt_pass pass) {
-    (void)target, (void)pass;
-    /* Invariant bits must not depend on the paging, and so neither can the family. */
-    if (!p->page_table || p->flags & RAPT_INVARIANT) return false;
-    return p->page_size % SMALLEST_FAST_PAGE || p->keys.starts;
 }
 
 static rapt_status choose(const rapt_problem *p, rapt_settings *settings, rapt_choice *choice) {
@@ -107,7 +98,6 @@ static rapt_status run(const rapt_choice *choice, const rapt_problem *p, void *w
 const rapt_family rapt_hopper_family = {.name = "hopper",
                                         .takes = takes,
                                         .refusal = refusal,
-                                        .defers = defers,
                                         .choose = choose,
                                         .misfit = misfit,
                                         .run = run};

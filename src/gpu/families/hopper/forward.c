@@ -1,13 +1,13 @@
 /* Chooses and launches Hopper's forward kernel. */
 #include "gpu/families/hopper/tiling.h"
 
-enum { FORWARD, TRANSPOSE, ZERO_COUNTER };
+enum { FORWARD, ZERO_COUNTER };
 
 typedef struct forward_config {
     forward_shape shape;
     int pack_shift, section_bytes;
     bool counted;
-    size_t counter, transposed; /* in the workspace */
+    size_t counter; /* in the workspace */
     rapt_tile_map_plan tile_map;
 } forward_config;
 
@@ -35,19 +35,13 @@ static void define_forward(const rapt_problem *p, const forward_config *c, rapt_
     rapt_define_number(v, "TURNS", "t", c->shape.turns);
     rapt_define_option(v, "STAGED_BIAS", "staged", c->shape.staged_bias);
     rapt_define_option(v, "PAGED", "paged", p->page_table != NULL);
+    rapt_define_option(v, "GATHERS", "gathered", c->shape.gathers);
+    rapt_define_type(v, "CACHE_TYPE", "kv", p->k.type, p->q.type);
     rapt_define_option(v, "MAX_LOGIT", "max", p->max_logit.type != RAPT_ABSENT);
     rapt_define_type(v, "SINK_TYPE", "sinks", p->sinks.type, RAPT_ABSENT);
     rapt_name_word(v, "to", p->out.type != p->q.type);
     rapt_define_type(v, "OUT_TYPE", NULL, p->out.type, p->q.type);
     v->shared_bytes = forward_layout_of(c->shape).total;
-}
-
-static void choose_transpose(const rapt_problem *p, rapt_choice *choice, forward_config *c) {
-    rapt_hopper_start(&choice->variants[TRANSPOSE], "gpu/families/hopper/device/transpose.cu",
-                      "hopper_transpose", TRANSPOSE_THREADS);
-    int64_t blocks = rapt_hopper_blocks(p, true, c->shape.tile_k) * p->heads_kv;
-    c->transposed =
-        rapt_reserve(&choice->workspace, (size_t)blocks * c->shape.tile_k * (size_t)c->shape.dim_v);
 }
 
 static void choose_counter(rapt_choice *choice, forward_config *c) {
@@ -76,31 +70,7 @@ rapt_status rapt_hopper_choose_forward(const rapt_problem *p, rapt_settings *set
     int carry_keys =
         carries ? rapt_hopper_setting(settings, "carry_keys", 1024, 256, 1 << 20, &status) : 0;
     rapt_define_number(v, "CARRY_STEPS", "a", carry_keys / shape->tile_k);
-    if (fp8) choose_transpose(p, choice, c);
     return status;
-}
-
-static rapt_status transpose_values(const rapt_choice *choice, const rapt_problem *p,
-                                    void *workspace, void *stream, tensor_map *map) {
-    const forward_config *c = config_of(choice);
-    transpose_arguments a = {*p, (uint8_t *)workspace + c->transposed,
-                             (int)rapt_hopper_blocks(p, true, c->shape.tile_k), c->shape.tile_k};
-    uint64_t block_bytes = (uint64_t)p->dim_v * c->shape.tile_k;
-    uint64_t head_bytes = block_bytes * (uint64_t)a.block_count;
-    rapt_tensor_map_shape shape = {
-        .base = a.blocks,
-        .element_bytes = 1,
-        .rank = 5,
-        .extent = {c->shape.tile_k, (uint64_t)p->dim_v, (uint64_t)a.block_count,
-                   (uint64_t)p->heads_kv, 1},
-        .stride_bytes = {0, c->shape.tile_k, block_bytes, head_bytes, head_bytes},
-        .box = {MAP_PANEL_BYTES, (uint32_t)p->dim_v, 1, 1, 1},
-        .swizzle_bytes = MAP_PANEL_BYTES,
-        .promotion_bytes = 128,
-    };
-    RAPT_TRY(rapt_tensor_map_encode(&shape, map));
-    rapt_launch launch = {a.block_count * p->heads_kv, 0, true, &a, sizeof a};
-    return rapt_gpu_launch(choice->kernels[TRANSPOSE], &launch, stream);
 }
 
 /* A tile's keys start as late as they can, which saves a step on windows. */
@@ -108,7 +78,8 @@ static void place_keys(const forward_config *c, const rapt_problem *p, forward_a
     int tile_k = c->shape.tile_k;
     a->piece_keys = tile_k;
     a->key_alignment = c->shape.element_bytes == 1 ? tile_k : 16;
-    if (p->page_table) {
+    if (p->page_table) a->page_size = rapt_divisor_of((int)p->page_size);
+    if (p->page_table && !c->shape.gathers) {
         a->piece_keys = p->keys.starts ? 1 : (int)rapt_common_divisor(p->page_size, tile_k);
         if (a->key_alignment % a->piece_keys) a->key_alignment = tile_k;
     }
@@ -126,7 +97,7 @@ static ticket_schedule schedule_of(const forward_config *c, const rapt_problem *
     if (rapt_hopper_uneven(p) || s.batch_innermost) {
         int sharers = s.batch_innermost ? 1 : rapt_group_size(p) >> pack_shift;
         int64_t tokens =
-            c->section_bytes / ((p->dim_qk + p->dim_v) * c->shape.element_bytes) * sharers;
+            c->section_bytes / ((p->dim_qk + p->dim_v) * rapt_type_size(p->k.type)) * sharers;
         s.section_tokens = tokens < INT32_MAX ? (int)tokens : INT32_MAX;
     }
     return s;
@@ -151,7 +122,6 @@ static rapt_status run_columns(const rapt_choice *choice, const rapt_problem *p,
     int heads = 1 << a.pack_shift;
     RAPT_TRY(rapt_map_make(rapt_query_view(p, &p->q, p->dim_qk), heads, HOPPER_GROUP_ROWS / heads,
                            &a.q, &a.q_axes));
-    RAPT_TRY(rapt_map_make(rapt_key_view(p, &p->k, p->dim_qk), 1, a.piece_keys, &a.k, &a.k_axes));
     if (c->shape.staged_out) {
         RAPT_TRY(rapt_map_make(rapt_query_view(p, &p->out, p->dim_v), heads,
                                HOPPER_WARP_ROWS / heads, &a.out, &a.out_axes));
@@ -160,11 +130,10 @@ static rapt_status run_columns(const rapt_choice *choice, const rapt_problem *p,
         RAPT_TRY(rapt_map_make(rapt_query_view(p, &p->bias, p->len_k), 1,
                                c->shape.consumers * HOPPER_GROUP_ROWS, &a.bias, &a.bias_axes));
     }
-    if (c->shape.element_bytes == 1) {
-        RAPT_TRY(transpose_values(choice, p, workspace, stream, &a.v));
-    } else {
-        RAPT_TRY(
-            rapt_map_make(rapt_key_view(p, &p->v, p->dim_v), 1, a.piece_keys, &a.v, &a.v_axes));
+    if (!c->shape.gathers) {
+        int keys = a.piece_keys;
+        RAPT_TRY(rapt_map_make(rapt_key_view(p, &p->k, p->dim_qk), 1, keys, &a.k, &a.k_axes));
+        RAPT_TRY(rapt_map_make(rapt_key_view(p, &p->v, p->dim_v), 1, keys, &a.v, &a.v_axes));
     }
     RAPT_TRY(rapt_tile_map_run(choice, c->tile_map, p, workspace, stream, &a.tile_map));
 

@@ -5,6 +5,8 @@
 /* The fewest that a consumer needs besides its tile's. */
 #define WORKING_REGISTERS 28
 
+#define SMALLEST_FAST_PIECE 32
+
 /* Options that look at one head for a whole tile rule out packing. */
 int rapt_hopper_widest_pack_shift(const rapt_problem *p) {
     if (p->dropout != 0.0f || p->bias.type || p->mask.type || p->block_mask.type ||
@@ -125,10 +127,20 @@ static rapt_status check_tile(forward_shape s) {
                          "kernels sets tile_k=%d, but here it must be a multiple of %d", s.tile_k,
                          key_step);
     }
+    if (s.element_bytes == 1 && rapt_min(s.tile_k, s.dim_v) > FORWARD_SQUARE) {
+        return rapt_fail(RAPT_UNSUPPORTED, "kernels sets tile_k=%d, but here it must be at most %d",
+                         s.tile_k, FORWARD_SQUARE);
+    }
     if (registers_hold(s, s.consumers, s.tile_k)) return RAPT_OK;
     return rapt_fail(RAPT_UNSUPPORTED,
                      "kernels sets consumers=%d and tile_k=%d, which need too many registers here",
                      s.consumers, s.tile_k);
+}
+
+/* TMA takes a box for each piece of a step that lies in one page, and small boxes are slow. */
+static bool gathering_pays(const rapt_problem *p, int tile_k) {
+    return p->page_table &&
+           (p->keys.starts || rapt_common_divisor(p->page_size, tile_k) < SMALLEST_FAST_PIECE);
 }
 
 /* Spends what shared memory is left, the most useful buffers first. */
@@ -169,6 +181,9 @@ rapt_status rapt_hopper_choose_tiling(const rapt_choice *choice, const rapt_prob
     shape->consumers = rapt_hopper_setting(settings, "consumers", t->consumers, 2, 4, &status);
     shape->tile_k = rapt_hopper_setting(settings, "tile_k", t->tile_k, 16, 256, &status);
     shape->turns = rapt_hopper_setting(settings, "turns", t->turns, 0, 1, &status);
+    shape->widens = p->k.type != p->q.type;
+    shape->gathers = rapt_hopper_setting(settings, "gathers", gathering_pays(p, shape->tile_k), 0,
+                                         p->page_table != NULL, &status);
     RAPT_TRY(status);
     RAPT_TRY(check_tile(*shape));
     choose_buffers(choice, p, settings, shape, &status);

@@ -12,13 +12,16 @@
  *
  * A consumer runs one flat loop over the steps of all its tiles. Each pass starts the new step's
  * scores and the previous step's weighted values, so a tile's end overlaps the next one's start. */
-#include "gpu/families/hopper/device/forward_loaders.h"
+#include "gpu/families/hopper/device/forward_copiers.h"
 #include "gpu/families/hopper/device/softmax.h"
 
 #define THREADS ((CONSUMERS + 1) * RAPT_GROUP_THREADS)
 #define CROWDED (FORWARD_TILE_REGISTERS(DIM_V, TILE_K, ELEMENT_BYTES) > 196)
-#define PRODUCER_REGISTERS (CONSUMERS > 2 ? 32 : CROWDED ? 24 : 40)
-#define CONSUMER_REGISTERS (CONSUMERS > 2 || CROWDED ? FORWARD_MOST_REGISTERS(CONSUMERS) : 232)
+#define ROOMY_PRODUCER                                                                             \
+    (COPIERS_TAKE_K && FORWARD_TILE_REGISTERS(DIM_V, TILE_K, ELEMENT_BYTES) <= 160)
+#define PRODUCER_REGISTERS (CONSUMERS > 2 ? 32 : CROWDED ? 24 : ROOMY_PRODUCER ? 56 : 40)
+#define CONSUMER_REGISTERS                                                                         \
+    (CONSUMERS > 2 ? FORWARD_MOST_REGISTERS(CONSUMERS) : (504 - PRODUCER_REGISTERS) / 2)
 
 #define SCORES (TILE_K / 2)
 #define OUTPUTS (DIM_V / 2)
@@ -71,7 +74,7 @@ RAPT_INLINE score_place place_of(const forward_arguments *a, int tile, int consu
 }
 
 RAPT_INLINE float tile_scale(const rapt_problem *p, const consumer_tile *tile) {
-    return FP8 ? tile->scale : p->scale;
+    return CACHE_BYTES == 1 ? tile->scale : p->scale;
 }
 
 /* What a score is multiplied by to be in natural units, by the time that softmax sees it. */
@@ -83,7 +86,8 @@ RAPT_INLINE float softmax_unit(const rapt_problem *p, const consumer_tile *tile)
 RAPT_INLINE void start_tile(const forward_arguments *a, consumer_tile *tile) {
     const forward_record *record = record_of(tile->number);
     start_rows(&tile->rows);
-    if (FP8) tile->scale = rapt_score_scale(&a->p, record->batch, kv_head_of(&a->p, record->head));
+    if (CACHE_BYTES == 1)
+        tile->scale = rapt_score_scale(&a->p, record->batch, kv_head_of(&a->p, record->head));
     if (DROPOUT) tile->dropout = rapt_dropout_of(&a->p, record->batch, record->head);
 }
 
@@ -94,7 +98,7 @@ RAPT_INLINE void finish_tile(const forward_arguments *a, const consumer_tile *ti
     score_place at = place_of(a, number, consumer, 0);
     float unit = softmax_unit(p, tile);
     float shared_gain = DROPOUT ? rapt_dropout_gain(p) : 1.0f;
-    if (FP8) {
+    if (CACHE_BYTES == 1) {
         shared_gain *= rapt_head_value(&p->v_descale, at.batch, kv_head_of(p, at.heads[0]), 1.0f);
     }
     rapt_row_result results[2];
@@ -202,12 +206,12 @@ RAPT_INLINE void multiply_scores(float (&s)[SCORES], int q_tile, int slot) {
 
 RAPT_INLINE void multiply_values(float (&out)[OUTPUTS], const uint32_t *weights, int slot,
                                  bool add) {
-    int rows = FP8 ? DIM_V : TILE_K;
+    int rows = FP8 ? forward_whole_squares(DIM_V) : TILE_K;
     rapt_operand v = rapt_operand_at(AT.v + slot * AT.v_bytes, rows);
     RAPT_UNROLL
     for (int step = 0; step < PV_STEPS; step++) {
-        rapt_wgmma<TYPE, 0, 1>(out, weights + 4 * step, rapt_descriptor(v, rows, step, !FP8),
-                               add || step > 0);
+        rapt_wgmma<VALUE_TYPE, 0, 1>(out, weights + 4 * step, rapt_descriptor(v, rows, step, !FP8),
+                                     add || step > 0);
     }
     rapt_products_commit();
 }
@@ -244,7 +248,7 @@ RAPT_INLINE void pack_weights(uint32_t *weights, const float (&s)[SCORES], const
             const float *x = s + 8 * (n >> 1) + 2 * (n & 1);
             weights[n] = rapt_pack_e4m3(x[0], x[1], x[4], x[5]);
         } else {
-            weights[n] = rapt_pack(TYPE, s[2 * n], s[2 * n + 1]);
+            weights[n] = rapt_pack(VALUE_TYPE, s[2 * n], s[2 * n + 1]);
             if (DROPOUT) weights[n] &= kept_pair(kept, false, 2 * n);
         }
     }
@@ -427,18 +431,22 @@ RAPT_INLINE void consume(const forward_arguments *a, int consumer) {
 }
 
 RAPT_INLINE void set_up(const forward_arguments *a) {
-    rapt_mbarriers_init(AT.k_full, STAGES, 1);
-    rapt_mbarriers_init(AT.v_full, STAGES, 1);
+    if (COPIERS_TAKE_K)
+        rapt_mbarriers_init(AT.k_landed, STAGES, GATHERS ? COPIERS * RAPT_LANES : 1);
+    if (COPIERS_TAKE_V)
+        rapt_mbarriers_init(AT.v_landed, STAGES, GATHERS ? COPIERS * RAPT_LANES : 1);
+    rapt_mbarriers_init(AT.k_full, STAGES, COPIERS_TAKE_K ? 1 + COPIERS : 1);
+    rapt_mbarriers_init(AT.v_full, STAGES, COPIERS_TAKE_V ? COPIERS : 1);
     rapt_mbarriers_init(AT.k_empty, STAGES, 4 * CONSUMERS);
     rapt_mbarriers_init(AT.v_empty, STAGES, 4 * CONSUMERS);
     rapt_mbarriers_init(AT.q_full, Q_BUFFERS * CONSUMERS, 1);
     rapt_mbarriers_init(AT.q_empty, Q_BUFFERS * CONSUMERS, 4);
     rapt_mbarriers_init(AT.record_full, 1, 1);
-    rapt_mbarriers_init(AT.record_wanted, 1, 1);
+    rapt_mbarriers_init(AT.record_wanted, 1, COPIERS_TAKE_V ? 1 + COPIERS : 1);
     if (rapt_thread() == RAPT_LANES) {
         rapt_prefetch_map(&a->q);
-        rapt_prefetch_map(&a->k);
-        rapt_prefetch_map(&a->v);
+        if (!GATHERS) rapt_prefetch_map(&a->k);
+        if (!GATHERS) rapt_prefetch_map(&a->v);
         if (STAGED_OUT) rapt_prefetch_map(&a->out);
     }
     rapt_mbarrier_publish();
@@ -455,7 +463,9 @@ RAPT_INLINE void forward(const forward_arguments *a) {
         if (warp == 4 * CONSUMERS) {
             schedule_tiles(a);
         } else if (warp == 4 * CONSUMERS + 1) {
-            load_keys(a);
+            plan_steps(a);
+        } else if (COPIERS_TAKE_V) {
+            copy_tiles(a, warp - 4 * CONSUMERS - 2);
         }
     } else {
         rapt_take_registers(CONSUMER_REGISTERS);

@@ -3,8 +3,10 @@
 #define RAPT_HOPPER_FORWARD_ARGUMENTS_H
 
 #include "gpu/families/hopper/device/arguments.h"
+#include "rules/divisor.h"
 
-#define TRANSPOSE_THREADS 256
+/* fp8 values are transposed in place, in squares of this many keys by as many columns. */
+#define FORWARD_SQUARE 128
 
 /* Enough that a record is never overwritten in use, with up to FORWARD_MAX_Q_BUFFERS. */
 #define FORWARD_RECORDS 8
@@ -17,6 +19,7 @@ typedef struct forward_arguments {
     int pack_shift;    /* 2^pack_shift query heads of a KV head share a tile, interleaved by row */
     int piece_keys;    /* keys in one box of k or v */
     int key_alignment; /* a tile's first key is a multiple of this */
+    rapt_divisor page_size;
     rapt_tile_map tile_map;
     rapt_problem p;
 } forward_arguments;
@@ -25,18 +28,12 @@ typedef struct zero_counter_arguments {
     uint32_t *counter;
 } zero_counter_arguments;
 
-/* fp8 products cannot transpose, so V is first copied into blocks of one step's keys. */
-typedef struct transpose_arguments {
-    rapt_problem p;
-    uint8_t *blocks; /* (KV head, block, dim, key) */
-    int block_count, block_keys;
-} transpose_arguments;
-
 /* One tile of queries, as the scheduler describes it to the other warps. */
 typedef struct forward_record {
     rapt_band band;
     int batch, head, first_row;
     int query_start, query_position, key_start, entry;
+    int first_seen;          /* the first key that any of its rows sees */
     int first_column, steps; /* no steps: there is no more work */
 } forward_record;
 
@@ -44,6 +41,7 @@ typedef struct forward_shape {
     int element_bytes, dim_qk, dim_v;
     int consumers, tile_k, stages, q_buffers;
     int staged_out, staged_bias, turns;
+    int widens, gathers; /* the cache is fp8 under 16-bit queries; it is copied key by key */
 } forward_shape;
 
 /* What a consumer's output, scores and weights take. */
@@ -55,9 +53,14 @@ typedef struct forward_shape {
 typedef struct forward_layout {
     int q_bytes, k_bytes, v_bytes, bias_bytes, out_bytes; /* q: a warpgroup's; out: a warp's */
     int q, k, v, bias, out, records, steps, views, factors;
-    int k_full, k_empty, v_full, v_empty, q_full, q_empty, record_full, record_wanted;
+    int k_landed, k_full, k_empty, v_landed, v_full, v_empty;
+    int q_full, q_empty, record_full, record_wanted;
     int total;
 } forward_layout;
+
+RAPT_INLINE int forward_whole_squares(int count) {
+    return rapt_ceil_div(count, FORWARD_SQUARE) * FORWARD_SQUARE;
+}
 
 RAPT_INLINE forward_layout forward_layout_of(forward_shape s) {
     bool fp8 = s.element_bytes == 1;
@@ -65,8 +68,8 @@ RAPT_INLINE forward_layout forward_layout_of(forward_shape s) {
     forward_layout at;
     at.q_bytes = hopper_tile_bytes(HOPPER_GROUP_ROWS, s.dim_qk, s.element_bytes);
     at.k_bytes = hopper_tile_bytes(s.tile_k, s.dim_qk, s.element_bytes);
-    at.v_bytes =
-        fp8 ? hopper_tile_bytes(s.dim_v, s.tile_k, 1) : hopper_tile_bytes(s.tile_k, s.dim_v, 2);
+    at.v_bytes = fp8 ? forward_whole_squares(s.dim_v) * forward_whole_squares(s.tile_k)
+                     : hopper_tile_bytes(s.tile_k, s.dim_v, 2);
     at.bias_bytes =
         s.staged_bias ? hopper_tile_bytes(s.consumers * HOPPER_GROUP_ROWS, s.tile_k, 2) : 0;
     at.out_bytes = s.staged_out || fp8 ? hopper_tile_bytes(HOPPER_WARP_ROWS, s.dim_v, 2) : 0;
@@ -80,8 +83,10 @@ RAPT_INLINE forward_layout forward_layout_of(forward_shape s) {
     at.steps = hopper_place(&at.total, 8 * s.stages);
     at.views = hopper_place(&at.total, 2 * s.consumers * (int)sizeof(rapt_interval));
     at.factors = hopper_place(&at.total, s.consumers * HOPPER_GROUP_ROWS * (int)sizeof(float));
+    at.k_landed = hopper_place(&at.total, 8 * s.stages);
     at.k_full = hopper_place(&at.total, 8 * s.stages);
     at.k_empty = hopper_place(&at.total, 8 * s.stages);
+    at.v_landed = hopper_place(&at.total, 8 * s.stages);
     at.v_full = hopper_place(&at.total, 8 * s.stages);
     at.v_empty = hopper_place(&at.total, 8 * s.stages);
     at.q_full = hopper_place(&at.total, 8 * q_count);

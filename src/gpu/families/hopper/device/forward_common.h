@@ -11,6 +11,36 @@
     forward_layout_of(forward_shape{ELEMENT_BYTES, DIM_QK, DIM_V, CONSUMERS, TILE_K, STAGES,       \
                                     Q_BUFFERS, STAGED_OUT, STAGED_BIAS})
 
+#define WIDENS (CACHE_TYPE != TYPE)
+#define CACHE_BYTES (FP8 || WIDENS ? 1 : 2)
+
+/* One instruction widens fp8 to fp16, and four to bf16. Only the keys must match the queries. */
+#define VALUE_TYPE (WIDENS ? RAPT_F16 : TYPE)
+
+/* Whether the copiers (forward_copiers.h) handle the keys, and the values, on their way in. */
+#define COPIERS 2
+#define COPIERS_TAKE_K (GATHERS || WIDENS)
+#define COPIERS_TAKE_V (GATHERS || CACHE_BYTES == 1)
+
+/* Where a slot's keys or values land, as the cache stores them: a tile with this many rows. */
+typedef struct landing {
+    int tile, rows, dim;
+} landing;
+
+/* A tile that will be widened lands in the last panels of its buffer. */
+RAPT_INLINE int widening_room(int dim) {
+    return WIDENS ? hopper_tile_bytes(TILE_K, dim, 2) - hopper_tile_bytes(TILE_K, dim, 1) : 0;
+}
+
+RAPT_INLINE landing key_landing(int slot) {
+    return landing{AT.k + slot * AT.k_bytes + widening_room(DIM_QK), TILE_K, DIM_QK};
+}
+
+RAPT_INLINE landing value_landing(int slot) {
+    return landing{AT.v + slot * AT.v_bytes + widening_room(DIM_V),
+                   FP8 ? forward_whole_squares(TILE_K) : TILE_K, DIM_V};
+}
+
 /* STEP_EDGE and STEP_HIDDEN are shifted left by the consumer's number. */
 enum {
     STEP_FIRST = 1, /* of a tile of queries */

@@ -1,4 +1,5 @@
-/* Forward's two producer warps: one finds tiles and loads Q, and the other loads K and V. */
+/* Forward's first two producer warps. The scheduler finds tiles and loads Q. The planner describes
+ * each step to the consumers and, unless the copiers gather them, loads K and V. */
 #ifndef RAPT_HOPPER_FORWARD_LOADERS_H
 #define RAPT_HOPPER_FORWARD_LOADERS_H
 
@@ -28,6 +29,7 @@ RAPT_INLINE void describe_tile(const forward_arguments *a, scheduled_work work,
     rapt_interval seen = rapt_band_any(&band, first_row, a->schedule.block_tokens);
     if (seen.end <= seen.begin) seen.end = (seen.begin = band.columns + TILE_K) + 1;
     int first_column = seen.begin - (uint32_t)seen.begin % a->key_alignment;
+    record->first_seen = seen.begin;
     record->first_column = first_column;
     record->steps = rapt_ceil_div(seen.end - first_column, TILE_K);
 }
@@ -76,68 +78,70 @@ RAPT_INLINE void schedule_tiles(const forward_arguments *a) {
     }
 }
 
-/* Which keys a step takes. `record` is null before the first step. */
+/* Which keys a step takes. `record` is null before the first step. Paged keys come in pieces that
+ * each lie in one page, and `place` is where this lane's first piece lies. */
 typedef struct key_range {
     const forward_record *record;
     int kv_head, column;
+    rapt_place place;
 } key_range;
 
-/* Keys come in pieces: one for each page, or just one. */
-RAPT_INLINE rapt_corner piece_corner(const forward_arguments *a, key_range keys, int row,
-                                     map_axes axes) {
-    const forward_record *record = keys.record;
-    int remaining = record->band.columns - keys.column - row;
-    rapt_place place = {record->entry, record->key_start + keys.column + row};
-    if (PAGED && remaining > 0) {
-        place = rapt_key_place(&a->p, place.entry, place.token);
-        remaining = rapt_min(remaining, a->piece_keys);
-    }
-    return token_corner(axes, place.entry, keys.kv_head, place.token,
-                        place.entry < 0 ? 0 : remaining);
+RAPT_INLINE rapt_place piece_place(const forward_arguments *a, const forward_record *record,
+                                   int column) {
+    rapt_place place = {record->entry, record->key_start + column};
+    if (!PAGED || column >= record->band.columns) return place;
+    int number = rapt_quotient(place.token, a->page_size);
+    return rapt_place{rapt_page(&a->p, place.entry, number),
+                      place.token - number * a->page_size.value};
 }
 
-RAPT_INLINE void load_pieces(const forward_arguments *a, key_range keys, int to, int dim,
+/* This reads the page table, so it comes before the wait for a free slot. */
+RAPT_INLINE key_range find_keys(const forward_arguments *a, const forward_record *record,
+                                int kv_head, int column) {
+    key_range keys = {record, kv_head, column, {0, 0}};
+    int row = rapt_lane() * a->piece_keys;
+    if (PAGED && row < TILE_K) keys.place = piece_place(a, record, column + row);
+    return keys;
+}
+
+RAPT_INLINE void load_pieces(const forward_arguments *a, key_range keys, landing to,
                              const tensor_map *map, map_axes axes, int barrier) {
     int row = PAGED ? rapt_lane() * a->piece_keys : 0;
     RAPT_NO_UNROLL
-    for (; row < TILE_K; row += PAGED ? RAPT_LANES * a->piece_keys : TILE_K) {
-        rapt_corner corner = piece_corner(a, keys, row, axes);
+    for (bool found = PAGED; row < TILE_K; row += PAGED ? RAPT_LANES * a->piece_keys : TILE_K) {
+        rapt_place place = found ? keys.place : piece_place(a, keys.record, keys.column + row);
+        found = false;
+        int remaining = keys.record->band.columns - keys.column - row;
+        if (PAGED) remaining = rapt_min(remaining, a->piece_keys);
+        rapt_corner corner = token_corner(axes, place.entry, keys.kv_head, place.token,
+                                          place.entry < 0 ? 0 : remaining);
         if (PAGED || rapt_elect()) {
-            load_panels(to + row * RAPT_PANEL_BYTES, TILE_K, dim, map, corner, barrier,
-                        RAPT_EVICT_LAST);
+            load_panels_of(CACHE_BYTES, to.tile + row * RAPT_PANEL_BYTES, to.rows, to.dim, map,
+                           corner, barrier, RAPT_EVICT_LAST);
         }
     }
     if (PAGED) rapt_warp_barrier();
 }
 
-RAPT_INLINE void load_transposed(const forward_arguments *a, key_range keys, int to, int barrier) {
-    const forward_record *record = keys.record;
-    int block = (int)hopper_first_block(&a->p.keys, (int)a->p.len_k, record->batch,
-                                        record->key_start, TILE_K) +
-                keys.column / TILE_K;
-    rapt_corner corner = {{0, 0, keys.column < record->band.columns ? block : -1, keys.kv_head, 0}};
-    if (!rapt_elect()) return;
-    load_panels(to, DIM_V, TILE_K, &a->v, corner, barrier, RAPT_EVICT_LAST);
-}
-
 RAPT_INLINE void load_values(const forward_arguments *a, rapt_ring ring, key_range keys) {
-    int barrier = AT.v_full + 8 * ring.slot;
-    int to = AT.v + ring.slot * AT.v_bytes;
+    int barrier = (COPIERS_TAKE_V ? AT.v_landed : AT.v_full) + 8 * ring.slot;
+    int bytes = keys.record ? hopper_tile_bytes(TILE_K, DIM_V, CACHE_BYTES) : 0;
+    /* The product of values that last read this slot has finished. */
     rapt_wait(AT.v_empty + 8 * ring.slot, ring.parity ^ 1);
-    if (rapt_elect()) rapt_arrive_expecting(barrier, keys.record ? AT.v_bytes : 0);
-    if (!keys.record) return;
-    if (FP8) {
-        load_transposed(a, keys, to, barrier);
-    } else {
-        load_pieces(a, keys, to, DIM_V, &a->v, a->v_axes, barrier);
-    }
+    if (rapt_elect()) rapt_arrive_expecting(barrier, bytes);
+    if (keys.record) load_pieces(a, keys, value_landing(ring.slot), &a->v, a->v_axes, barrier);
 }
 
-RAPT_INLINE void announce_step(rapt_ring ring, forward_step step, int bytes) {
+/* Writes a slot's step word, and tells its barriers what the planner will load. */
+RAPT_INLINE void announce_step(rapt_ring ring, forward_step step, bool loads) {
+    int key_bytes = loads ? hopper_tile_bytes(TILE_K, DIM_QK, CACHE_BYTES) : 0;
+    int bias_bytes = loads ? AT.bias_bytes : 0;
+    /* Every consumer has read the slot's last word, keys and bias. */
     rapt_wait(AT.k_empty + 8 * ring.slot, ring.parity ^ 1);
     if (!rapt_elect()) return;
     *step_in(ring.slot) = step;
-    rapt_arrive_expecting(AT.k_full + 8 * ring.slot, bytes);
+    if (WIDENS && !GATHERS) rapt_arrive_expecting(AT.k_landed + 8 * ring.slot, key_bytes);
+    rapt_arrive_expecting(AT.k_full + 8 * ring.slot, bias_bytes + (COPIERS_TAKE_K ? 0 : key_bytes));
 }
 
 RAPT_INLINE void load_bias(const forward_arguments *a, const forward_record *record, int column,
@@ -202,9 +206,9 @@ RAPT_INLINE bool carry_between(int column, int other) {
 
 /* A slot of the ring holds one step's keys and the previous step's values. Keys run from last to
  * first: nearby ones tend to score highest, so the references seldom move again. */
-RAPT_INLINE void load_keys(const forward_arguments *a) {
+RAPT_INLINE void plan_steps(const forward_arguments *a) {
     rapt_ring ring = {0, 0};
-    key_range values = {0, 0, 0};
+    key_range values = {0, 0, 0, {0, 0}};
     for (int tile = 0;; tile++) {
         rapt_wait(AT.record_full, tile & 1);
         const forward_record *record = record_of(tile);
@@ -214,7 +218,8 @@ RAPT_INLINE void load_keys(const forward_arguments *a) {
         write_views(a, record);
 
         int first = rapt_max(step_before(a, record, steps), 0);
-        float scale = FP8 ? rapt_score_scale(&a->p, record->batch, kv_head) : a->p.scale;
+        float scale =
+            CACHE_BYTES == 1 ? rapt_score_scale(&a->p, record->batch, kv_head) : a->p.scale;
         int unfolded = unit_folds(score_unit(&a->p, scale)) ? 0 : STEP_UNFOLDED;
         bool wanted = false;
         int carry_flag = 0;
@@ -233,18 +238,21 @@ RAPT_INLINE void load_keys(const forward_arguments *a) {
             if (MASKS && mask_kind(a, record, n) != RAPT_TILE_KEEPS) {
                 step.flags |= STEP_MASKED | ((1 << CONSUMERS) - 1) * STEP_EDGE;
             }
-            key_range keys = {record, kv_head, step.column};
-            announce_step(ring, step, AT.k_bytes + AT.bias_bytes);
-            load_pieces(a, keys, AT.k + ring.slot * AT.k_bytes, DIM_QK, &a->k, a->k_axes,
-                        AT.k_full + 8 * ring.slot);
+            key_range keys = {record, kv_head, step.column, {0, 0}};
+            if (!GATHERS) keys = find_keys(a, record, kv_head, step.column);
+            announce_step(ring, step, true);
+            if (!GATHERS) {
+                load_pieces(a, keys, key_landing(ring.slot), &a->k, a->k_axes,
+                            (WIDENS ? AT.k_landed : AT.k_full) + 8 * ring.slot);
+            }
             if (STAGED_BIAS) load_bias(a, record, step.column, ring.slot);
-            load_values(a, ring, values);
+            if (!GATHERS) load_values(a, ring, values);
             values = keys;
             rapt_ring_advance(&ring, STAGES);
         }
     }
-    announce_step(ring, forward_step{STEP_END, 0}, 0);
-    load_values(a, ring, values);
+    announce_step(ring, forward_step{STEP_END, 0}, false);
+    if (!GATHERS) load_values(a, ring, values);
 }
 
 #endif

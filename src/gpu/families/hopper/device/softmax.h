@@ -9,11 +9,12 @@
 #ifndef RAPT_HOPPER_SOFTMAX_H
 #define RAPT_HOPPER_SOFTMAX_H
 
-#include "gpu/families/hopper/device/scores.h"
+#include "gpu/families/hopper/device/forward_common.h"
 
 /* e4m3 reaches 448, and has little range below 1: its weights are raised by 2^LIFT. More
- * lift would leave less slack, and one warp that moves a reference holds up all the others. */
-#define LIFT (TYPE == RAPT_E4M3 ? 5.0f : 0.0f)
+ * lift would leave less slack, and one warp that moves a reference holds up all the others.
+ * Over a widened cache the weights are fp16, whatever the queries, and take the lift that fits. */
+#define LIFT (FP8 ? 5.0f : WIDENS ? 7.0f : 0.0f)
 #define SLACK (MAX_LOGIT ? 0.0f : TYPE == RAPT_E4M3 ? 3.75f : 8.0f)
 
 /* Without carries the tensor cores' sums would lose the tail anyway. */

@@ -17,13 +17,18 @@ RAPT_INLINE rapt_corner token_corner(map_axes axes, int batch, int head, int tok
 }
 
 /* Loads a box into each panel of a tile that has `rows` rows. */
+RAPT_INLINE void load_panels_of(int element_bytes, int to, int rows, int dim, const tensor_map *map,
+                                rapt_corner corner, int barrier, uint64_t policy) {
+    RAPT_UNROLL
+    for (int panel = 0; panel < hopper_panels(dim, element_bytes); panel++) {
+        rapt_box_load(to + panel * rows * RAPT_PANEL_BYTES, map, corner, barrier, policy);
+        corner.at[0] += RAPT_PANEL_BYTES / element_bytes;
+    }
+}
+
 RAPT_INLINE void load_panels(int to, int rows, int dim, const tensor_map *map, rapt_corner corner,
                              int barrier, uint64_t policy) {
-    RAPT_UNROLL
-    for (int panel = 0; panel < hopper_panels(dim, ELEMENT_BYTES); panel++) {
-        rapt_box_load(to + panel * rows * RAPT_PANEL_BYTES, map, corner, barrier, policy);
-        corner.at[0] += RAPT_PANEL_BYTES / ELEMENT_BYTES;
-    }
+    load_panels_of(ELEMENT_BYTES, to, rows, dim, map, corner, barrier, policy);
 }
 
 RAPT_INLINE void prefetch_panels(int dim, const tensor_map *map, rapt_corner corner) {
