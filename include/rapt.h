@@ -68,6 +68,7 @@ enum {
     RAPT_ROTARY_FIXED_QUERY = 1 << 9, /* every query takes the first new key's rotation */
     RAPT_FAST_ACCUMULATE = 1 << 10,   /* fp8 sums stay in the tensor cores; long rows drift */
     RAPT_SHARED_PAGE_TABLE = 1 << 11, /* page_table_stride is 0 on purpose: one row serves all */
+    RAPT_CHECK_INDICES = 1 << 12,     /* CPU only: a run refuses a bad index, and writes nothing */
 };
 
 /* Bits that a run sets in *rapt_problem.faults. The bad value is clamped, or its keys read as

@@ -99,6 +99,12 @@ PyObject *eager_needs(PyObject *const *arguments) {
     return needs < 0 ? NULL : PyLong_FromLong(needs);
 }
 
+bool eager_mark_written(PyObject *k, PyObject *v) {
+    PyObject *done = PyObject_CallFunction(torch.mark_written, "((OO))", k, v);
+    Py_XDECREF(done);
+    return done != NULL;
+}
+
 static bool is_on(PyObject *options, PyObject *name) {
     PyObject *value = PyDict_GetItem(options, name);
     return value && truth_of(Py_NewRef(value));
@@ -126,10 +132,6 @@ PyObject *eager_attend(PyObject *const *arguments) {
     PyObject *out = repeat_build(arguments, &c);
     if (!out && !PyErr_Occurred()) out = build_anew(arguments, &c);
     PyObject *done = out ? call_run_built(RAPT_FORWARD, &c) : NULL;
-    if (done && c.problem.k_new.type) {
-        Py_DECREF(done);
-        done = PyObject_CallFunction(torch.mark_written, "((OO))", arguments[1], arguments[2]);
-    }
     if (!done) Py_CLEAR(out);
     Py_XDECREF(done);
     return out;

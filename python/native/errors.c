@@ -1,4 +1,4 @@
-/* Statuses and faults as Python exceptions. */
+/* Statuses as Python exceptions. */
 #include "native.h"
 
 #include <stdarg.h>
@@ -56,13 +56,4 @@ static PyObject *exception_for(rapt_status status) {
 
 bool status_ok(rapt_status status) {
     return status == RAPT_OK || raise_text(exception_for(status), rapt_last_error());
-}
-
-bool no_faults(uint32_t faults) {
-    if (!faults) return true;
-    return fail(PyExc_ValueError, "%s%s%s%spass faults= to have bad values clamped and reported",
-                faults & RAPT_FAULT_OFFSET ? "offsets decrease or leave the tensor; " : "",
-                faults & RAPT_FAULT_LENGTH ? "a length, start or position is out of range; " : "",
-                faults & RAPT_FAULT_PAGE ? "a page number or cache index is out of range; " : "",
-                faults & RAPT_FAULT_ROTARY ? "a position is past the rotary tables; " : "");
 }

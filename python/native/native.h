@@ -20,7 +20,6 @@ bool fail(PyObject *kind, const char *format, ...) __attribute__((format(printf,
 /* "<name> must be <wanted>, not <the value's type>". */
 bool fail_type(const char *name, const char *wanted, PyObject *value);
 bool status_ok(rapt_status status);
-bool no_faults(uint32_t faults);
 
 /* arrays.c */
 
@@ -102,6 +101,7 @@ typedef struct call {
     rapt_context context;
     place where;
     bool has_workspace;
+    PyObject *k, *v; /* borrowed; set when the call appends to them */
 } call;
 
 bool problem_start(void);
@@ -132,6 +132,8 @@ PyObject *eager_start(PyObject *self, PyObject *args);
 /* Both take q, k, v and a dict of options. */
 PyObject *eager_needs(PyObject *const *arguments);
 PyObject *eager_attend(PyObject *const *arguments);
+/* Tells PyTorch of a write to a cache, or autograd would trust a saved tensor that is stale. */
+bool eager_mark_written(PyObject *k, PyObject *v);
 
 /* plans.c */
 

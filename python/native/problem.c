@@ -487,6 +487,10 @@ bool problem_build(rapt_pass pass, PyObject *const *arguments, call *c) {
     if (!c->problem.len_new) c->problem.k_new.stride[0] = c->problem.k_new.stride[1] = 0;
     /* The passes share their options, and backward has no use for this one. */
     if (pass == RAPT_BACKWARD) c->problem.splits = 0;
+    if (c->problem.k_new.type) {
+        c->k = arguments[ARG_K];
+        c->v = arguments[ARG_V];
+    }
     c->problem.device = device_of(&c->where);
     c->problem.device_index = c->where.index;
     return true;

@@ -5,7 +5,9 @@ static bool run_with_workspace(const rapt_plan *plan, call *c) {
     PyThreadState *thread = PyEval_SaveThread();
     rapt_status status = rapt_run(plan, &c->problem, &c->context);
     PyEval_RestoreThread(thread);
-    return status_ok(status);
+    /* Only a refusal promises that nothing was written. */
+    bool appended = c->problem.k_new.type && status != RAPT_INVALID_ARGUMENT;
+    return (!appended || !c->where.torch || eager_mark_written(c->k, c->v)) && status_ok(status);
 }
 
 /* One workspace is kept between calls on the CPU. A large block from malloc is mapped afresh each
@@ -61,19 +63,16 @@ static bool run_plan(const rapt_plan *plan, call *c) {
     return ran;
 }
 
-static cached_plan *plan_of(rapt_pass pass, call *c, uint32_t *faults) {
-    /* On the CPU it costs nothing to look, so a bad index never passes in silence. */
-    if (c->problem.device == RAPT_CPU && !c->problem.faults) c->problem.faults = faults;
+static cached_plan *plan_of(rapt_pass pass, call *c) {
+    /* On the CPU it costs no wait to look, so a bad index never passes in silence. */
+    if (c->problem.device == RAPT_CPU && !c->problem.faults) c->problem.flags |= RAPT_CHECK_INDICES;
     return plan_acquire(&c->problem, pass);
 }
 
 PyObject *call_run_built(rapt_pass pass, call *c) {
-    uint32_t faults = 0;
-    cached_plan *p = plan_of(pass, c, &faults);
-    PyObject *kernels =
-        p && run_plan(p->plan, c) && no_faults(faults) ? Py_NewRef(p->kernels) : NULL;
+    cached_plan *p = plan_of(pass, c);
+    PyObject *kernels = p && run_plan(p->plan, c) ? Py_NewRef(p->kernels) : NULL;
     plan_release(p);
-    c->problem.faults = NULL;
     return kernels;
 }
 
@@ -84,8 +83,7 @@ PyObject *call_run(rapt_pass pass, PyObject *const *arguments) {
 
 PyObject *call_plan(rapt_pass pass, PyObject *const *arguments) {
     call c;
-    uint32_t faults = 0;
-    cached_plan *p = problem_build(pass, arguments, &c) ? plan_of(pass, &c, &faults) : NULL;
+    cached_plan *p = problem_build(pass, arguments, &c) ? plan_of(pass, &c) : NULL;
     if (!p) return NULL;
     PyObject *answer = Py_BuildValue("On", p->kernels, (Py_ssize_t)rapt_plan_workspace(p->plan));
     plan_release(p);

@@ -86,6 +86,7 @@ rapt_status rapt_run(const rapt_plan *plan, const rapt_problem *problem,
     RAPT_TRY(rapt_problem_read(problem, plan->pass, RAPT_RUNNING, &checked));
     RAPT_TRY(rapt_problem_fits(&plan->problem, &checked));
     RAPT_TRY(read_context(context, rapt_plan_workspace(plan), &lent));
+    if (checked.flags & RAPT_CHECK_INDICES) RAPT_TRY(rapt_indices_check(&checked));
     return plan->backend->run(plan, &checked, &lent);
 }
 

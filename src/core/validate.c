@@ -8,7 +8,7 @@
 #include <math.h>
 #include <string.h>
 
-#define KNOWN_FLAGS (2 * (uint64_t)RAPT_SHARED_PAGE_TABLE - 1)
+#define KNOWN_FLAGS (2 * (uint64_t)RAPT_CHECK_INDICES - 1)
 
 /* Past this, a struct_size is garbage and not a later version. */
 #define MAX_STRUCT_BYTES 16384
@@ -306,6 +306,7 @@ rapt_status rapt_problem_read(const rapt_problem *given, rapt_pass pass, rapt_st
     RAPT_REQUIRE(!(p->flags & ~KNOWN_FLAGS), "flags has the unknown bits %#" PRIx64,
                  p->flags & ~KNOWN_FLAGS);
     ALIGNED(faults);
+    FLAG_NEEDS(RAPT_CHECK_INDICES, p->device == RAPT_CPU, "the CPU; on a GPU, set faults");
     if (pass == RAPT_BACKWARD) RAPT_TRY(check_backward(p));
     RAPT_TRY(check_sizes(p));
     RAPT_TRY(check_sequences(p));

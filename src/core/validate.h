@@ -1,4 +1,4 @@
-/* Checks of everything that a caller hands in. They read no array. */
+/* Checks of everything that a caller hands in. Only rapt_indices_check reads an array. */
 #ifndef RAPT_CORE_VALIDATE_H
 #define RAPT_CORE_VALIDATE_H
 
@@ -21,6 +21,9 @@ rapt_status rapt_merge_read(const rapt_merge_problem *given, rapt_merge_problem 
 
 /* Whether a plan made for `planned` can run `problem`. Both are normalised. */
 rapt_status rapt_problem_fits(const rapt_problem *planned, const rapt_problem *problem);
+
+/* Refuses an offset, length, position or page that a run on the CPU would have to clamp. */
+rapt_status rapt_indices_check(const rapt_problem *problem);
 
 rapt_status rapt_device_check(rapt_device device, int32_t index);
 

@@ -76,8 +76,6 @@ _ROWS = frozenset(("out", "lse", "stats", "d_q", "d_k", "d_v"))
 def run_forward(q: Tensor, k: Tensor, v: Tensor, requests: Named, options: Named) -> Named:
     results = _buffers.for_forward(library, q, k, v, requests, options, _ROWS)
     results["kernels"] = _native.run(False, q, k, v, results, options)
-    if options.get("k_new") is not None:
-        mark_written((k, v))
     return results
 
 
