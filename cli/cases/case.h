@@ -21,35 +21,8 @@ enum { AXIS_BATCH = 1, AXIS_QUERY = 2, AXIS_HEAD = 4, AXIS_KEY = 8, AXES_GIVEN =
 
 /* The tensors of rapt_problem. Sets of them are bit masks. */
 typedef enum tensor_id {
-    T_Q,
-    T_K,
-    T_V,
-    T_OUT,
-    T_LSE,
-    T_STATS,
-    T_MAX_LOGIT,
-    T_D_OUT,
-    T_D_LSE,
-    T_D_Q,
-    T_D_K,
-    T_D_V,
-    T_D_BIAS,
-    T_D_SINKS,
-    T_BIAS,
-    T_MASK,
-    T_BLOCK_MASK,
-    T_PROBS,
-    T_DROPOUT_MASK,
-    T_ALIBI_SLOPES,
-    T_SINKS,
-    T_K_NEW,
-    T_V_NEW,
-    T_ROTARY_COS,
-    T_ROTARY_SIN,
-    T_QV,
-    T_Q_DESCALE,
-    T_K_DESCALE,
-    T_V_DESCALE,
+#define RAPT_TENSOR(id, ...) T_##id,
+#include "core/fields.def"
     TENSOR_COUNT
 } tensor_id;
 

@@ -20,11 +20,9 @@ typedef struct case_key {
 } case_key;
 
 const char *const tensor_names[TENSOR_COUNT + 1] = {
-    "q",         "k",     "v",          "out",        "lse",          "stats",        "max_logit",
-    "d_out",     "d_lse", "d_q",        "d_k",        "d_v",          "d_bias",       "d_sinks",
-    "bias",      "mask",  "block_mask", "probs",      "dropout_mask", "alibi_slopes", "sinks",
-    "k_new",     "v_new", "rotary_cos", "rotary_sin", "qv",           "q_descale",    "k_descale",
-    "v_descale", NULL};
+#define RAPT_TENSOR(id, member, ...) #member,
+#include "core/fields.def"
+    NULL};
 
 static const char *const types[] = {
     "",  "fp32|f32|float32", "fp16|f16|float16", "bf16|bfloat16", "e4m3|fp8", "e4m3fnuz|e4m3-fnuz",

@@ -1,9 +1,11 @@
 /* From a case to the shapes of its arrays, and from those to a rapt_problem. */
 #include "cases/workload.h"
 
+#include "core/fields.h"
+
 #include <math.h>
 
-#define BOTH (PASS_FORWARD | PASS_BACKWARD)
+#define ALL_AXES (AXIS_BATCH | AXIS_QUERY | AXIS_HEAD | AXIS_KEY)
 #define BROADCAST (-1)
 #define MAX_ELEMENTS 0x1p40
 #define MAX_DECODING_QUERIES 16
@@ -11,14 +13,15 @@
 /* Aligned as an allocation is, so that planning sees the alignment that a run will have. */
 static _Alignas(256) char nowhere[256];
 
-#define AT(field) offsetof(rapt_problem, field)
-static const size_t tensor_offsets[TENSOR_COUNT] = {
-    AT(q),     AT(k),          AT(v),         AT(out),          AT(lse),
-    AT(stats), AT(max_logit),  AT(d_out),     AT(d_lse),        AT(d_q),
-    AT(d_k),   AT(d_v),        AT(d_bias),    AT(d_sinks),      AT(bias),
-    AT(mask),  AT(block_mask), AT(probs),     AT(dropout_mask), AT(alibi_slopes),
-    AT(sinks), AT(k_new),      AT(v_new),     AT(rotary_cos),   AT(rotary_sin),
-    AT(qv),    AT(q_descale),  AT(k_descale), AT(v_descale)};
+static const struct {
+    size_t offset;
+    rapt_axis axes[4];
+    unsigned role[2]; /* by pass */
+} tensors[TENSOR_COUNT] = {
+#define RAPT_TENSOR(id, member, batch, token, head, last, types, forward, backward, feature)       \
+    {offsetof(rapt_problem, member), {batch, token, head, last}, {forward, backward}},
+#include "core/fields.def"
+};
 
 typedef struct shape {
     int64_t extent[4];
@@ -29,14 +32,42 @@ static int64_t either(int64_t given, int64_t otherwise) {
     return given ? given : otherwise;
 }
 
-static shape shape_along(int64_t axes, int64_t batch, int64_t rows, int64_t heads, int64_t keys) {
-    return (shape){{axes & AXIS_BATCH ? batch : BROADCAST, axes & AXIS_QUERY ? rows : BROADCAST,
-                    axes & AXIS_HEAD ? heads : BROADCAST, axes & AXIS_KEY ? keys : BROADCAST},
-                   true};
+static int64_t rotary_rows(const attention_case *c) {
+    int64_t first = c->len_k;
+    for (int64_t b = 0; b < c->rotary_positions.count; b++) {
+        first = larger(first, c->rotary_positions.values[b]);
+    }
+    return first + larger(c->append, c->len_q) + 1;
 }
 
-static shape with_width(shape s, int64_t width) {
-    s.extent[3] = width;
+/* The tensor varies along the axes whose bits are in `along`, and is broadcast along the others. */
+static shape shape_of(const workload *w, tensor_id id, int64_t along) {
+    const attention_case *c = w->c;
+    int64_t entries = c->page ? w->cache_entries * w->page_columns : w->cache_entries;
+    const int64_t extents[AXIS_KINDS] = {
+        [ONE] = 1,
+        [TWO] = 2,
+        [BATCH] = c->batch,
+        [QUERY_ENTRIES] = c->queries.lens.count ? BROADCAST : c->batch,
+        [KEY_ENTRIES] = c->keys.lens.count ? BROADCAST : entries,
+        [NEW_ENTRIES] = c->new_keys.lens.count ? BROADCAST : c->batch,
+        [SCORE_ENTRIES] = c->queries.lens.count ? BROADCAST : c->batch,
+        [LEN_Q] = c->len_q,
+        [LEN_K] = c->len_k,
+        [STORED_KEYS] = either(c->page, c->len_k),
+        [LEN_NEW] = c->append,
+        [HEADS_Q] = c->heads_q,
+        [HEADS_KV] = c->heads_kv,
+        [DIM_QK] = c->dim_qk,
+        [DIM_V] = c->dim_v,
+        [BLOCKS_Q] = divide_up(c->len_q, either(c->block_q, 128)),
+        [BLOCKS_K] = divide_up(c->len_k, either(c->block_k, 128)),
+        [ROTARY_ROWS] = rotary_rows(c),
+        [ROTARY_PAIRS] = c->rotary / 2,
+    };
+    const rapt_axis *axes = tensors[id].axes;
+    shape s = {.heads_first = axes[3] != DIM_QK && axes[3] != DIM_V && axes[3] != ROTARY_PAIRS};
+    for (int i = 0; i < 4; i++) s.extent[i] = along & BIT(i) ? extents[axes[i]] : BROADCAST;
     return s;
 }
 
@@ -56,77 +87,25 @@ static double lay_out(shape s, int64_t layout, int64_t stride[4]) {
     return empty ? 0 : step;
 }
 
-static void add(workload *w, tensor_id id, int64_t type, shape s, unsigned reads, unsigned writes) {
+/* Adds nothing if `along` is 0. */
+static void add(workload *w, tensor_id id, int64_t type, int64_t along) {
+    if (!along) return;
     array *a = &w->arrays[id];
     int64_t layout = !w->c->layout_of || w->c->layout_of & BIT(id) ? w->c->layout : LAYOUT_DENSE;
-    *a = (array){.type = (rapt_type)type, .reads = reads, .writes = writes};
+    *a = (array){.type = (rapt_type)type};
+    for (rapt_pass pass = RAPT_FORWARD; pass <= RAPT_BACKWARD; pass++) {
+        if (tensors[id].role[pass] & READ) a->reads |= BIT(pass);
+        if (tensors[id].role[pass] & WRITTEN) a->writes |= BIT(pass);
+    }
+    shape s = shape_of(w, id, along);
     for (int i = 0; i < 4; i++) a->extent[i] = s.extent[i] == BROADCAST ? 1 : s.extent[i];
     lay_out(s, LAYOUT_DENSE, a->natural);
     a->lead = layout == LAYOUT_UNALIGNED;
     a->span = a->lead + (int64_t)fmin(lay_out(s, layout, a->stride), MAX_ELEMENTS);
 }
 
-static int64_t rotary_rows(const attention_case *c) {
-    int64_t first = c->len_k;
-    for (int64_t b = 0; b < c->rotary_positions.count; b++) {
-        first = larger(first, c->rotary_positions.values[b]);
-    }
-    return first + larger(c->append, c->len_q) + 1;
-}
-
-static void add_cache_arrays(workload *w) {
-    const attention_case *c = w->c;
-    shape added = {{c->new_keys.lens.count ? BROADCAST : c->batch, c->append, c->heads_kv}, false};
-    if (c->append) {
-        add(w, T_K_NEW, c->dtype, with_width(added, c->dim_qk), PASS_FORWARD, 0);
-        add(w, T_V_NEW, c->dtype, with_width(added, c->dim_v), PASS_FORWARD, 0);
-    }
-    for (tensor_id id = T_ROTARY_COS; c->rotary && id <= T_ROTARY_SIN; id++) {
-        add(w, id, c->dtype >= RAPT_E4M3 ? RAPT_F32 : c->dtype,
-            (shape){{BROADCAST, rotary_rows(c), BROADCAST, c->rotary / 2}, false}, PASS_FORWARD, 0);
-    }
-    for (tensor_id id = T_Q; c->descale && id <= T_V; id++) {
-        if (w->arrays[id].type < RAPT_E4M3) continue;
-        add(w, T_Q_DESCALE + id, RAPT_F32, shape_along(c->descale, c->batch, 1, c->heads_kv, 1),
-            PASS_FORWARD, 0);
-    }
-}
-
-static void add_score_arrays(workload *w, int64_t plain_type, int64_t grads) {
-    const attention_case *c = w->c;
-    const int64_t batch = c->batch, heads = c->heads_q;
-    shape bias = shape_along(c->bias, batch, c->len_q, heads, c->len_k);
-    shape sinks = shape_along(c->sinks, batch, 1, heads, 1);
-    int64_t bias_type = either(c->bias_type, plain_type);
-    int64_t sinks_type = either(c->sinks_type, RAPT_F32);
-    if (c->bias) add(w, T_BIAS, bias_type, bias, BOTH, 0);
-    if (c->bias && grads & BIT(T_D_BIAS)) {
-        add(w, T_D_BIAS, either(c->grad_type, bias_type), bias, 0, PASS_BACKWARD);
-    }
-    if (c->sinks) add(w, T_SINKS, sinks_type, sinks, BOTH, 0);
-    if (c->sinks && grads & BIT(T_D_SINKS)) {
-        add(w, T_D_SINKS, either(c->grad_type, sinks_type), sinks, 0, PASS_BACKWARD);
-    }
-    if (c->alibi)
-        add(w, T_ALIBI_SLOPES, RAPT_F32, shape_along(c->alibi, batch, 1, heads, 1), BOTH, 0);
-    if (c->bool_mask) {
-        add(w, T_MASK, RAPT_BOOL, shape_along(c->bool_mask, batch, c->len_q, heads, c->len_k), BOTH,
-            0);
-    }
-    if (c->block_mask) {
-        shape blocks =
-            shape_along(c->block_mask, batch, divide_up(c->len_q, either(c->block_q, 128)), heads,
-                        divide_up(c->len_k, either(c->block_k, 128)));
-        add(w, T_BLOCK_MASK, RAPT_BOOL, blocks, BOTH, 0);
-    }
-    shape scores = {{c->queries.lens.count ? BROADCAST : batch, c->len_q, heads, c->len_k}, true};
-    if (c->outputs & BIT(T_PROBS)) add(w, T_PROBS, RAPT_F32, scores, 0, PASS_FORWARD);
-    if (c->outputs & BIT(T_DROPOUT_MASK))
-        add(w, T_DROPOUT_MASK, RAPT_BOOL, scores, 0, PASS_FORWARD);
-    if (c->outputs & BIT(T_MAX_LOGIT)) {
-        add(w, T_MAX_LOGIT, RAPT_F32, shape_along(AXIS_BATCH | AXIS_HEAD, batch, 1, heads, 1), 0,
-            PASS_FORWARD);
-    }
+static int64_t whole_if(bool given) {
+    return given ? ALL_AXES : 0;
 }
 
 static void add_arrays(workload *w) {
@@ -134,30 +113,38 @@ static void add_arrays(workload *w) {
     int64_t plain_type = c->dtype >= RAPT_E4M3 ? RAPT_BF16 : c->dtype;
     bool backward = c->passes & PASS_BACKWARD;
     int64_t grads = backward ? either(c->grads, -1) : 0;
-    shape rows = {{c->queries.lens.count ? BROADCAST : c->batch, c->len_q, c->heads_q, 1}, true};
-    shape q = with_width(rows, c->dim_qk);
-    q.heads_first = false;
-    shape out = with_width(q, c->dim_v);
-    int64_t entries = c->page ? w->cache_entries * w->page_columns : w->cache_entries;
-    shape k = {{c->keys.lens.count ? BROADCAST : entries, either(c->page, c->len_k), c->heads_kv,
-                c->dim_qk},
-               false};
-    const shape inputs[] = {[T_Q] = q, [T_K] = k, [T_V] = with_width(k, c->dim_v)};
     for (tensor_id id = T_Q; id <= T_V; id++) {
-        add(w, id, id == T_Q ? c->dtype : either(c->kv_type, c->dtype), inputs[id], BOTH, 0);
-        if (!(grads & BIT(T_D_Q + id))) continue;
-        add(w, T_D_Q + id, either(c->grad_type, c->dtype), inputs[id], 0, PASS_BACKWARD);
+        int64_t type = id == T_Q ? c->dtype : either(c->kv_type, c->dtype);
+        add(w, id, type, ALL_AXES);
+        add(w, T_D_Q + id, either(c->grad_type, c->dtype), whole_if(grads & BIT(T_D_Q + id)));
+        add(w, T_Q_DESCALE + id, RAPT_F32, type >= RAPT_E4M3 ? c->descale : 0);
     }
-    add(w, T_OUT, either(c->out_type, plain_type), out, PASS_BACKWARD, PASS_FORWARD);
-    if (c->outputs & BIT(T_LSE)) add(w, T_LSE, RAPT_F32, rows, PASS_BACKWARD, PASS_FORWARD);
-    if (c->outputs & BIT(T_STATS) || (backward && !(c->outputs & BIT(T_LSE)))) {
-        add(w, T_STATS, RAPT_F32, with_width(rows, 2), PASS_BACKWARD, PASS_FORWARD);
+    add(w, T_OUT, either(c->out_type, plain_type), ALL_AXES);
+    bool lse = c->outputs & BIT(T_LSE);
+    add(w, T_LSE, RAPT_F32, whole_if(lse));
+    add(w, T_STATS, RAPT_F32, whole_if(c->outputs & BIT(T_STATS) || (backward && !lse)));
+    add(w, T_MAX_LOGIT, RAPT_F32, c->outputs & BIT(T_MAX_LOGIT) ? AXIS_BATCH | AXIS_HEAD : 0);
+    add(w, T_PROBS, RAPT_F32, whole_if(c->outputs & BIT(T_PROBS)));
+    add(w, T_DROPOUT_MASK, RAPT_BOOL, whole_if(c->outputs & BIT(T_DROPOUT_MASK)));
+    add(w, T_D_OUT, either(c->d_out_type, c->dtype), whole_if(backward));
+    add(w, T_D_LSE, RAPT_F32, whole_if(backward && c->d_lse));
+
+    int64_t bias_type = either(c->bias_type, plain_type);
+    int64_t sinks_type = either(c->sinks_type, RAPT_F32);
+    add(w, T_BIAS, bias_type, c->bias);
+    add(w, T_D_BIAS, either(c->grad_type, bias_type), grads & BIT(T_D_BIAS) ? c->bias : 0);
+    add(w, T_SINKS, sinks_type, c->sinks);
+    add(w, T_D_SINKS, either(c->grad_type, sinks_type), grads & BIT(T_D_SINKS) ? c->sinks : 0);
+    add(w, T_ALIBI_SLOPES, RAPT_F32, c->alibi);
+    add(w, T_MASK, RAPT_BOOL, c->bool_mask);
+    add(w, T_BLOCK_MASK, RAPT_BOOL, c->block_mask);
+    add(w, T_QV, c->dtype, whole_if(c->qv));
+
+    add(w, T_K_NEW, c->dtype, whole_if(c->append));
+    add(w, T_V_NEW, c->dtype, whole_if(c->append));
+    for (tensor_id id = T_ROTARY_COS; c->rotary && id <= T_ROTARY_SIN; id++) {
+        add(w, id, c->dtype >= RAPT_E4M3 ? RAPT_F32 : c->dtype, AXIS_QUERY | AXIS_KEY);
     }
-    if (backward) add(w, T_D_OUT, either(c->d_out_type, c->dtype), out, PASS_BACKWARD, 0);
-    if (backward && c->d_lse) add(w, T_D_LSE, RAPT_F32, rows, PASS_BACKWARD, 0);
-    if (c->qv) add(w, T_QV, c->dtype, out, PASS_FORWARD, 0);
-    add_score_arrays(w, plain_type, grads);
-    add_cache_arrays(w);
 }
 
 static int64_t place_bytes(workload *w, int64_t bytes) {
@@ -368,7 +355,7 @@ rapt_problem workload_problem(const workload *w, rapt_pass pass, int64_t copy) {
         if (copy && (id == T_K || id == T_V)) {
             offset += w->bytes + (copy - 1) * w->cache_bytes - w->arrays[T_K].offset;
         }
-        *(rapt_tensor *)((char *)&p + tensor_offsets[id]) = (rapt_tensor){
+        *(rapt_tensor *)((char *)&p + tensors[id].offset) = (rapt_tensor){
             address(w, offset), a->type, {a->stride[0], a->stride[1], a->stride[2], a->stride[3]}};
     }
     return p;

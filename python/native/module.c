@@ -95,7 +95,7 @@ static PyObject *merge(PyObject *self, PyObject *const *args, Py_ssize_t count) 
     PyThreadState *thread = PyEval_SaveThread();
     rapt_status status = rapt_merge(&problem, &context);
     PyEval_RestoreThread(thread);
-    return status_ok(status) ? Py_NewRef(Py_None) : NULL;
+    return problem_ok(status) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *device_count(PyObject *self, PyObject *args) {
@@ -198,7 +198,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "rapt._native"
 
 PyMODINIT_FUNC PyInit__native(void) { /* NOLINT(bugprone-reserved-identifier): Python's name */
     PyObject *module = PyModule_Create(&definition);
-    if (!module || !errors_start(module) || !problem_start() ||
+    if (!module || !errors_start(module) || !fields_start(module) ||
         PyModule_AddStringConstant(module, "version", rapt_version()) != 0) {
         Py_XDECREF(module);
         return NULL;

@@ -20,6 +20,8 @@ bool fail(PyObject *kind, const char *format, ...) __attribute__((format(printf,
 /* "<name> must be <wanted>, not <the value's type>". */
 bool fail_type(const char *name, const char *wanted, PyObject *value);
 bool status_ok(rapt_status status);
+/* The same for a call that took a problem: the message gets Python's names for its fields. */
+bool problem_ok(rapt_status status);
 
 /* arrays.c */
 
@@ -94,6 +96,10 @@ typedef struct device_block {
 bool torch_allocate(const place *where, size_t bytes, device_block *block);
 void torch_free(const device_block *block);
 
+/* fields.c */
+
+bool fields_start(PyObject *module);
+
 /* problem.c */
 
 typedef struct call {
@@ -104,7 +110,6 @@ typedef struct call {
     PyObject *k, *v; /* borrowed; set when the call appends to them */
 } call;
 
-bool problem_start(void);
 /* `arguments` are q, k, v, a dict of buffers and a dict of options. In a call on tensors, a result
  * with token and head axes may be True, which is replaced by a new tensor. */
 bool problem_build(rapt_pass pass, PyObject *const *arguments, call *c);

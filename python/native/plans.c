@@ -19,24 +19,6 @@ typedef struct entry {
 /* The most recently used entry of a set comes first. */
 static entry *cache[SETS][WAYS];
 
-#define AT(member) offsetof(rapt_problem, member)
-/* NOLINTNEXTLINE(bugprone-macro-parentheses): a member's name cannot have them. */
-#define SEQUENCES(s) AT(s.offsets), AT(s.starts), AT(s.lengths), AT(s.length_sums), AT(s.positions)
-
-/* One missing from these lists would cost misses, never a wrong plan. */
-static const size_t tensors[] = {
-    AT(q),          AT(k),     AT(v),         AT(out),          AT(lse),          AT(stats),
-    AT(max_logit),  AT(d_out), AT(d_lse),     AT(d_q),          AT(d_k),          AT(d_v),
-    AT(d_bias),     AT(bias),  AT(d_sinks),   AT(mask),         AT(block_mask),   AT(probs),
-    AT(sinks),      AT(k_new), AT(v_new),     AT(dropout_mask), AT(alibi_slopes), AT(rotary_cos),
-    AT(rotary_sin), AT(qv),    AT(q_descale), AT(k_descale),    AT(v_descale),
-};
-static const size_t pointers[] = {
-    SEQUENCES(queries),    SEQUENCES(keys),   SEQUENCES(new_keys), AT(dropout_seed_at),
-    AT(dropout_offset_at), AT(dropout_state), AT(page_table),      AT(cache_index),
-    AT(rotary_positions),  AT(faults),
-};
-
 /* Replaces an address by the largest power of two, up to `limit`, that divides it. */
 static void keep_alignment(plan_key *key, size_t offset, uintptr_t limit) {
     uintptr_t address;
@@ -51,10 +33,10 @@ static void make_key(const rapt_problem *problem, rapt_pass pass, plan_key *key)
     memcpy(&key->problem, problem, sizeof *problem);
     key->pass = pass;
     key->v_is_k = problem->v.data == problem->k.data;
-    for (size_t n = 0; n < COUNT(tensors); n++) {
-        keep_alignment(key, tensors[n], ALIGNMENT_THAT_MATTERS);
-    }
-    for (size_t n = 0; n < COUNT(pointers); n++) keep_alignment(key, pointers[n], 1);
+#define RAPT_TENSOR(id, member, ...)                                                               \
+    keep_alignment(key, offsetof(rapt_problem, member.data), ALIGNMENT_THAT_MATTERS);
+#define RAPT_ARRAY(member, ...) keep_alignment(key, offsetof(rapt_problem, member), 1);
+#include "core/fields.def"
     key->problem.dropout_seed = key->problem.dropout_offset = 0;
     key->problem.kernels = NULL;
 }
@@ -100,7 +82,7 @@ static entry *create(const rapt_problem *problem, rapt_pass pass, const char *ov
     PyThreadState *thread = PyEval_SaveThread();
     rapt_status status = rapt_plan_create(problem, pass, &e->shared.plan);
     PyEval_RestoreThread(thread);
-    if (!status_ok(status)) {
+    if (!problem_ok(status)) {
         PyMem_Free(e);
         return NULL;
     }

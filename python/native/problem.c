@@ -2,37 +2,15 @@
  * every shape is checked here; types and values are the library's to check. */
 #include "fields.h"
 
-#define FIELDS ((int)COUNT(fields))
-
-/* Names to indices of `fields`. */
-static PyObject *option_names, *buffer_names;
-static PyObject *field_names[COUNT(fields)];
-
 typedef struct builder {
     call *call;
     rapt_pass pass;
-    PyObject *value[COUNT(fields)]; /* borrowed; null when not given */
+    PyObject *value[FIELDS]; /* borrowed; null when not given */
+    array array[FIELDS];     /* of the values that are arrays */
     PyObject *buffers;
-    array sizing[SIZING_ARGUMENTS];
     bool heads_first;
-    int64_t size[128]; /* by the letter of a field's shape; -1 leaves the axis out */
+    int64_t size[AXIS_KINDS]; /* -1 leaves the axis out */
 } builder;
-
-bool problem_start(void) {
-    option_names = PyDict_New();
-    buffer_names = PyDict_New();
-    if (!option_names || !buffer_names) return false;
-    PyObject *names = option_names;
-    for (int f = ARG_V + 1; f < FIELDS; f++) {
-        if (strcmp(fields[f].name, "out") == 0) names = buffer_names;
-        PyObject *index = PyLong_FromLong(f);
-        field_names[f] = index ? PyUnicode_InternFromString(fields[f].name) : NULL;
-        bool stored = field_names[f] && PyDict_SetItem(names, field_names[f], index) == 0;
-        Py_XDECREF(index);
-        if (!stored) return false;
-    }
-    return true;
-}
 
 static bool collect(builder *b, PyObject *given, PyObject *names) {
     if (!PyDict_Check(given)) return fail_type("the keywords", "a dict", given);
@@ -51,10 +29,6 @@ static bool collect(builder *b, PyObject *given, PyObject *names) {
 
 static void *member(builder *b, size_t offset) {
     return (char *)b->call + offset;
-}
-
-static void store_pointer(builder *b, size_t offset, void *pointer) {
-    memcpy(member(b, offset), &pointer, sizeof pointer);
 }
 
 /* ---- Numbers and text ---- */
@@ -139,10 +113,11 @@ static bool bind_real(builder *b, const field *f, PyObject *value) {
 
 /* ---- Arrays ---- */
 
-static bool read_field(builder *b, int index, array *a) {
+static bool read_array(builder *b, int index) {
     const field *f = &fields[index];
-    bool appended_to = (index == ARG_K || index == ARG_V) && b->value[ARG_K_NEW];
-    bool written = appended_to || f->written & 1U << b->pass;
+    array *a = &b->array[index];
+    unsigned role = f->role[b->pass];
+    bool written = role & WRITTEN || (role == CACHED && b->value[ARG_k_new]);
     if (!array_read(b->value[index], f->name, written, &b->call->where, a)) return false;
     for (int n = 0; written && n < a->axes; n++) {
         if (a->shape[n] > 1 && a->stride[n] == 0 && array_count(a)) {
@@ -161,50 +136,45 @@ static bool check_words(const array *a, int element, int64_t count) {
     return array_is_contiguous(a) || fail(PyExc_ValueError, "%s must be contiguous", a->name);
 }
 
-static bool bind_seed(builder *b, int index) {
-    const field *f = &fields[index];
-    PyObject *value = b->value[index];
-    if (torch_is_tensor(value) || PyObject_HasAttrString(value, "ctypes")) {
-        array a;
-        if (!read_field(b, index, &a) || !check_words(&a, ELEMENT_I64, 1)) return false;
-        store_pointer(b, f->detail, a.data);
-        return true;
-    }
+static bool bind_integer_seed(const char *name, PyObject *value, uint64_t *seed) {
     PyObject *integer = PyNumber_Index(value);
-    if (!integer) return fail_type(f->name, "an int or an int64 array", value);
+    if (!integer) return fail_type(name, "an int or an int64 array", value);
     /* Signed, as an int64 array gives it back, or unsigned. */
     int overflow = 0;
-    uint64_t word = (uint64_t)PyLong_AsLongLongAndOverflow(integer, &overflow);
-    if (overflow) word = PyLong_AsUnsignedLongLong(integer);
+    *seed = (uint64_t)PyLong_AsLongLongAndOverflow(integer, &overflow);
+    if (overflow) *seed = PyLong_AsUnsignedLongLong(integer);
     Py_DECREF(integer);
-    *(uint64_t *)member(b, f->offset) = word;
-    return !PyErr_Occurred() || fail(PyExc_ValueError, "%s does not fit 64 bits", f->name);
+    return !PyErr_Occurred() || fail(PyExc_ValueError, "%s does not fit 64 bits", name);
 }
 
-static int axis_of(char letter) {
-    static const char from_last[128] = {
-        ['b'] = 3, ['B'] = 3, ['C'] = 3, ['N'] = 3, ['q'] = 2, ['t'] = 2,
-        ['n'] = 2, ['Q'] = 2, ['r'] = 2, ['h'] = 1, ['g'] = 1,
-    };
-    return 3 - from_last[(int)letter];
+/* Whether a tensor has a row for each token and head, in the order that `heads_first` says. Any
+ * other has its heads first, as PyTorch's masks do. */
+static bool has_rows(const field *f) {
+    return f->axes[0] == QUERY_ENTRIES || f->axes[0] == KEY_ENTRIES || f->axes[0] == NEW_ENTRIES;
 }
 
-static bool is_packed(const builder *b, char first_letter) {
-    return (first_letter == 'B' && b->value[ARG_Q_OFFSETS]) ||
-           (first_letter == 'C' && b->value[ARG_K_OFFSETS]) ||
-           (first_letter == 'N' && b->value[ARG_NEW_OFFSETS]);
+static bool is_packed(const builder *b, rapt_axis entries) {
+    return ((entries == QUERY_ENTRIES || entries == SCORE_ENTRIES) && b->value[ARG_q_offsets]) ||
+           (entries == KEY_ENTRIES && b->value[ARG_k_offsets]) ||
+           (entries == NEW_ENTRIES && b->value[ARG_new_offsets]);
 }
 
 static layout layout_of(const builder *b, const field *f) {
-    layout l = {.broadcast = f->kind == BROADCAST};
-    for (int n = 0; f->shape[n]; n++) {
-        bool swapped = f->kind == ROWS && b->heads_first && (n == 1 || n == 2);
-        char letter = f->shape[swapped ? 3 - n : n];
-        if (b->size[(int)letter] < 0) continue;
-        l.size[l.axes] = b->size[(int)letter];
-        l.axis[l.axes++] = axis_of(letter);
+    layout l = {.broadcast = f->axes[0] == BATCH};
+    bool heads_first = b->heads_first || !has_rows(f);
+    for (int n = 0; n < 4; n++) {
+        int axis = heads_first && (n == 1 || n == 2) ? 3 - n : n;
+        if (b->size[f->axes[axis]] < 0) continue;
+        l.size[l.axes] = b->size[f->axes[axis]];
+        l.axis[l.axes++] = axis;
     }
     return l;
+}
+
+/* Whether the value is True, which asks for a new tensor. */
+static bool is_asked_for(const builder *b, int index) {
+    return b->value[index] == Py_True && b->call->where.torch && has_rows(&fields[index]) &&
+           fields[index].role[b->pass] & WRITTEN;
 }
 
 /* Allocates a result in the layout and type that rapt/_buffers.py would give it, several times as
@@ -212,14 +182,14 @@ static layout layout_of(const builder *b, const field *f) {
 static bool allocate_rows(builder *b, int index) {
     const field *f = &fields[index];
     layout l = layout_of(b, f);
-    const array *like = &b->sizing[f->detail == AS_ROW_VALUES ? ARG_Q : f->detail];
+    const array *like = &b->array[index == ARG_d_k ? ARG_k : index == ARG_d_v ? ARG_v : ARG_q];
     int outer = like->axes - 3;
     bool swapped = !b->heads_first;
     PyObject *dtype = torch_dtype(RAPT_F32);
-    if (f->detail != AS_ROW_VALUES) {
+    if (f->detail != FP32) {
         swapped = b->heads_first && like->stride[outer] > 0 &&
                   like->stride[outer] < like->stride[outer + 1];
-        dtype = b->pass == RAPT_FORWARD ? b->value[ARG_OUT_DTYPE] : NULL;
+        dtype = b->pass == RAPT_FORWARD ? b->value[ARG_out_dtype] : NULL;
         if (!dtype && like->element_size == 1) dtype = torch_dtype(RAPT_BF16);
     }
     PyObject *tensor = torch_empty(&b->call->where, like->object, &l, swapped ? outer : -1, dtype);
@@ -229,11 +199,13 @@ static bool allocate_rows(builder *b, int index) {
     return stored;
 }
 
-static bool bind_tensor(builder *b, const field *f, const array *a) {
+static bool bind_tensor(builder *b, int index) {
+    const field *f = &fields[index];
+    if (is_asked_for(b, index) && !(allocate_rows(b, index) && read_array(b, index))) return false;
     layout l = layout_of(b, f);
     rapt_tensor *tensor = member(b, f->offset);
-    if (!array_bind(a, &l, tensor, tensor->stride)) return false;
-    if (is_packed(b, f->shape[0])) tensor->stride[0] = 0;
+    if (!array_bind(&b->array[index], &l, tensor, tensor->stride)) return false;
+    if (is_packed(b, f->axes[0])) tensor->stride[0] = 0;
     return true;
 }
 
@@ -258,29 +230,34 @@ static bool bind_workspace(call *c, const array *a) {
     return array_is_contiguous(a) || fail(PyExc_ValueError, "workspace must be contiguous");
 }
 
-static bool bind_array(builder *b, int index) {
+/* A seed may be a number too. */
+static bool is_array(const builder *b, int index) {
     const field *f = &fields[index];
-    bool asked = b->value[index] == Py_True && f->kind == ROWS && f->written & 1U << b->pass;
-    if (asked && b->call->where.torch && !allocate_rows(b, index)) return false;
-    array own;
-    array *a = index < SIZING_ARGUMENTS ? &b->sizing[index] : &own;
-    if (a == &own && !read_field(b, index, a)) return false;
-    switch (f->kind) {
-    case INDICES:
-        store_pointer(b, f->offset, a->data);
-        return check_words(a, ELEMENT_I32, b->call->problem.batch + (int64_t)f->detail);
-    case FAULTS:
-        store_pointer(b, f->offset, a->data);
+    if (f->kind != WORDS || f->detail != SEED_WORD) return f->kind < FLAG;
+    PyObject *value = b->value[index];
+    return !PyLong_Check(value) &&
+           (torch_is_tensor(value) || PyObject_HasAttrString(value, "ctypes"));
+}
+
+static bool bind_words(builder *b, int index) {
+    const field *f = &fields[index];
+    const array *a = &b->array[index];
+    rapt_problem *p = &b->call->problem;
+    if (!is_array(b, index)) {
+        uint64_t *seed = index == ARG_seed ? &p->dropout_seed : &p->dropout_offset;
+        return bind_integer_seed(f->name, b->value[index], seed);
+    }
+    if (f->detail == STATE_WORDS) return bind_dropout_state(b, a);
+    memcpy(member(b, f->offset), (const void *)&a->data, sizeof a->data);
+    switch (f->detail) {
+    case PAGE_ROWS:
+        return true; /* measure_pages has checked it */
+    case SEED_WORD:
+        return check_words(a, ELEMENT_I64, 1);
+    case FAULT_WORD:
         return check_words(a, ELEMENT_I32, 1);
-    case PAGE_TABLE:
-        store_pointer(b, f->offset, a->data);
-        return true;
-    case DROPOUT_STATE:
-        return bind_dropout_state(b, a);
-    case WORKSPACE:
-        return bind_workspace(b->call, a);
     default:
-        return bind_tensor(b, f, a);
+        return check_words(a, ELEMENT_I32, p->batch + (f->detail == BOUNDS));
     }
 }
 
@@ -290,6 +267,12 @@ static bool bind_field(builder *b, int index) {
     rapt_problem *p = &b->call->problem;
     bool on = false;
     switch (f->kind) {
+    case TENSOR:
+        return bind_tensor(b, index);
+    case WORDS:
+        return bind_words(b, index);
+    case WORKSPACE:
+        return bind_workspace(b->call, &b->array[index]);
     case FLAG:
         if (!read_flag(f->name, value, &on)) return false;
         if (on) p->flags |= f->detail;
@@ -298,19 +281,14 @@ static bool bind_field(builder *b, int index) {
         return read_integer(f->name, value, member(b, f->offset));
     case REAL:
         return bind_real(b, f, value);
-    case SEED:
-        return bind_seed(b, index);
     case ALIGN:
         return bind_align(p, value);
     case WINDOW:
         return bind_window(p, value);
     case KERNELS:
         return bind_kernels(p, value);
-    case BLOCK_SIZE:
-    case NOT_BOUND:
-        return true;
     default:
-        return bind_array(b, index);
+        return true; /* it has shaped the other arguments */
     }
 }
 
@@ -322,7 +300,7 @@ typedef struct rows {
 } rows;
 
 static bool measure_rows(const builder *b, int index, rows *r) {
-    const array *a = &b->sizing[index];
+    const array *a = &b->array[index];
     if (a->axes != 3 && a->axes != 4) {
         return array_fail_shape(a,
                                 b->heads_first
@@ -347,9 +325,9 @@ static bool batch_axis(const builder *b, int index, int offsets, const rows *r, 
 
 static bool measure_pages(builder *b, const rows *k) {
     rapt_problem *p = &b->call->problem;
-    const array *table = &b->sizing[ARG_PAGE_TABLE];
+    const array *table = &b->array[ARG_page_table];
     if (table->element != ELEMENT_I32) return array_fail_element(table, "int32");
-    if (table->axes != 2 || (!b->value[ARG_CACHE_INDEX] && table->shape[0] != p->batch)) {
+    if (table->axes != 2 || (!b->value[ARG_cache_index] && table->shape[0] != p->batch)) {
         return array_fail_shape(table, "have two axes, and a row for each sequence", 0, NULL);
     }
     if (table->shape[1] > 1 && table->stride[1] != 1) {
@@ -360,7 +338,7 @@ static bool measure_pages(builder *b, const rows *k) {
     if (!p->page_table_stride) p->flags |= RAPT_SHARED_PAGE_TABLE;
     p->page_size = k->tokens;
     p->page_count = k->entries;
-    if (b->value[ARG_CACHE_INDEX]) p->cache_entries = table->shape[0];
+    if (b->value[ARG_cache_index]) p->cache_entries = table->shape[0];
     return !__builtin_mul_overflow(table->shape[1], k->tokens, &p->len_k) ||
            fail(PyExc_ValueError, "page_table's rows hold too many tokens");
 }
@@ -368,15 +346,15 @@ static bool measure_pages(builder *b, const rows *k) {
 static bool measure_keys(builder *b, const rows *k) {
     rapt_problem *p = &b->call->problem;
     p->len_k = k->tokens;
-    if (!b->value[ARG_PAGE_TABLE] && !b->value[ARG_CACHE_INDEX]) {
-        return batch_axis(b, ARG_K, ARG_K_OFFSETS, k, &b->size['C']);
+    if (!b->value[ARG_page_table] && !b->value[ARG_cache_index]) {
+        return batch_axis(b, ARG_k, ARG_k_offsets, k, &b->size[KEY_ENTRIES]);
     }
     if (k->entries < 0) {
-        return array_fail_shape(&b->sizing[ARG_K], "have a first axis of pages or cache entries", 0,
+        return array_fail_shape(&b->array[ARG_k], "have a first axis of pages or cache entries", 0,
                                 NULL);
     }
-    b->size['C'] = k->entries;
-    if (b->value[ARG_PAGE_TABLE]) return measure_pages(b, k);
+    b->size[KEY_ENTRIES] = k->entries;
+    if (b->value[ARG_page_table]) return measure_pages(b, k);
     p->cache_entries = k->entries;
     return true;
 }
@@ -386,32 +364,34 @@ static bool measure_inputs(builder *b) {
     rows q = {0};
     rows k = {0};
     rows v = {0};
-    if (!measure_rows(b, ARG_Q, &q) || !measure_rows(b, ARG_K, &k) || !measure_rows(b, ARG_V, &v)) {
+    if (!measure_rows(b, ARG_q, &q) || !measure_rows(b, ARG_k, &k) || !measure_rows(b, ARG_v, &v)) {
         return false;
     }
     p->batch = q.entries < 0 ? 1 : q.entries;
-    if (b->value[ARG_Q_OFFSETS]) {
-        const array *offsets = &b->sizing[ARG_Q_OFFSETS];
+    if (b->value[ARG_q_offsets]) {
+        const array *offsets = &b->array[ARG_q_offsets];
         if (offsets->axes != 1 || offsets->shape[0] < 1) {
             return array_fail_shape(offsets, "be (batch + 1)", 0, NULL);
         }
         p->batch = offsets->shape[0] - 1;
     }
     /* Rapt would read these zeros as "the same as q's". */
-    if (k.heads == 0 && q.heads) return array_fail_shape(&b->sizing[ARG_K], "have a head", 0, NULL);
-    if (v.dim == 0) return array_fail_shape(&b->sizing[ARG_V], "have a positive dim", 0, NULL);
-    b->size['b'] = p->batch;
-    b->size['q'] = p->len_q = q.tokens;
-    b->size['h'] = p->heads_q = q.heads;
-    b->size['g'] = p->heads_kv = k.heads;
-    b->size['d'] = p->dim_qk = q.dim;
-    b->size['e'] = p->dim_v = v.dim;
-    b->size['t'] = k.tokens;
-    b->size['2'] = 2;
-    if (!batch_axis(b, ARG_Q, ARG_Q_OFFSETS, &q, &b->size['B']) || !measure_keys(b, &k)) {
+    if (k.heads == 0 && q.heads) return array_fail_shape(&b->array[ARG_k], "have a head", 0, NULL);
+    if (v.dim == 0) return array_fail_shape(&b->array[ARG_v], "have a positive dim", 0, NULL);
+    b->size[BATCH] = p->batch;
+    b->size[LEN_Q] = p->len_q = q.tokens;
+    b->size[HEADS_Q] = p->heads_q = q.heads;
+    b->size[HEADS_KV] = p->heads_kv = k.heads;
+    b->size[DIM_QK] = p->dim_qk = q.dim;
+    b->size[DIM_V] = p->dim_v = v.dim;
+    b->size[STORED_KEYS] = k.tokens;
+    b->size[TWO] = 2;
+    if (!batch_axis(b, ARG_q, ARG_q_offsets, &q, &b->size[QUERY_ENTRIES]) || !measure_keys(b, &k)) {
         return false;
     }
-    b->size['k'] = p->len_k;
+    b->size[LEN_K] = p->len_k;
+    b->size[SCORE_ENTRIES] = b->size[QUERY_ENTRIES];
+    b->size[ONE] = -1;
     return true;
 }
 
@@ -421,32 +401,32 @@ static int64_t blocks(int64_t tokens, int64_t block) {
 
 static bool measure_options(builder *b) {
     rapt_problem *p = &b->call->problem;
-    if (b->value[ARG_K_NEW]) {
+    if (b->value[ARG_k_new]) {
         rows fresh = {0};
-        if (!measure_rows(b, ARG_K_NEW, &fresh) ||
-            !batch_axis(b, ARG_K_NEW, ARG_NEW_OFFSETS, &fresh, &b->size['N'])) {
+        if (!measure_rows(b, ARG_k_new, &fresh) ||
+            !batch_axis(b, ARG_k_new, ARG_new_offsets, &fresh, &b->size[NEW_ENTRIES])) {
             return false;
         }
-        b->size['n'] = p->len_new = fresh.tokens;
+        b->size[LEN_NEW] = p->len_new = fresh.tokens;
     }
-    if (b->value[ARG_ROTARY_COS]) {
-        const array *table = &b->sizing[ARG_ROTARY_COS];
+    if (b->value[ARG_rotary_cos]) {
+        const array *table = &b->array[ARG_rotary_cos];
         if (table->axes != 2) return array_fail_shape(table, "be (positions, pairs)", 0, NULL);
-        b->size['r'] = p->rotary_rows = table->shape[0];
-        b->size['s'] = table->shape[1];
+        b->size[ROTARY_ROWS] = p->rotary_rows = table->shape[0];
+        b->size[ROTARY_PAIRS] = table->shape[1];
         p->rotary_dim = 2 * table->shape[1];
     }
-    if (b->value[ARG_BLOCK_SIZE]) {
-        if (!bind_block_size(p, b->value[ARG_BLOCK_SIZE])) return false;
-        b->size['Q'] = blocks(p->len_q, p->block_q);
-        b->size['K'] = blocks(p->len_k, p->block_k);
+    if (b->value[ARG_block_size]) {
+        if (!bind_block_size(p, b->value[ARG_block_size])) return false;
+        b->size[BLOCKS_Q] = blocks(p->len_q, p->block_q);
+        b->size[BLOCKS_K] = blocks(p->len_k, p->block_k);
     }
     return true;
 }
 
 static bool check_pairs(const builder *b) {
     static const int pairs[][2] = {
-        {ARG_K_NEW, ARG_V_NEW}, {ARG_ROTARY_COS, ARG_ROTARY_SIN}, {ARG_BLOCK_MASK, ARG_BLOCK_SIZE}};
+        {ARG_k_new, ARG_v_new}, {ARG_rotary_cos, ARG_rotary_sin}, {ARG_block_mask, ARG_block_size}};
     for (size_t n = 0; n < COUNT(pairs); n++) {
         if (!b->value[pairs[n][0]] != !b->value[pairs[n][1]]) {
             return fail(PyExc_ValueError, "%s and %s must be given together",
@@ -457,8 +437,8 @@ static bool check_pairs(const builder *b) {
 }
 
 bool problem_build(rapt_pass pass, PyObject *const *arguments, call *c) {
-    /* The sizing arrays and the sizes are written before they are read; clearing them would be a
-     * good part of a small call's time. */
+    /* The arrays and the sizes are written before they are read; clearing them would be a good part
+     * of a small call's time. */
     builder b;
     b.call = c;
     b.pass = pass;
@@ -468,28 +448,31 @@ bool problem_build(rapt_pass pass, PyObject *const *arguments, call *c) {
     c->problem.struct_size = sizeof c->problem;
     c->context.struct_size = sizeof c->context;
 
-    for (int f = ARG_Q; f <= ARG_V; f++) b.value[f] = arguments[f];
+    for (int f = ARG_q; f <= ARG_v; f++) b.value[f] = arguments[f];
     b.buffers = arguments[3];
     if (!collect(&b, b.buffers, buffer_names) || !collect(&b, arguments[4], option_names) ||
         !check_pairs(&b)) {
         return false;
     }
-    PyObject *heads_first = b.value[ARG_HEADS_FIRST];
+    PyObject *heads_first = b.value[ARG_heads_first];
     if (heads_first && !read_flag("heads_first", heads_first, &b.heads_first)) return false;
-    for (int f = 0; f < SIZING_ARGUMENTS; f++) {
-        if (b.value[f] && fields[f].kind < FLAG && !read_field(&b, f, &b.sizing[f])) return false;
+    int given[FIELDS], count = 0;
+    for (int f = 0; f < FIELDS; f++) {
+        if (!b.value[f]) continue;
+        given[count++] = f;
+        if (is_array(&b, f) && !is_asked_for(&b, f) && !read_array(&b, f)) return false;
     }
     if (!measure_inputs(&b) || !measure_options(&b)) return false;
-    for (int f = 0; f < FIELDS; f++) {
-        if (b.value[f] && !bind_field(&b, f)) return false;
+    for (int n = 0; n < count; n++) {
+        if (!bind_field(&b, given[n])) return false;
     }
     /* The library would take a len_new of 0 beside other strides for a forgotten one. */
     if (!c->problem.len_new) c->problem.k_new.stride[0] = c->problem.k_new.stride[1] = 0;
     /* The passes share their options, and backward has no use for this one. */
     if (pass == RAPT_BACKWARD) c->problem.splits = 0;
     if (c->problem.k_new.type) {
-        c->k = arguments[ARG_K];
-        c->v = arguments[ARG_V];
+        c->k = arguments[ARG_k];
+        c->v = arguments[ARG_v];
     }
     c->problem.device = device_of(&c->where);
     c->problem.device_index = c->where.index;

@@ -4,6 +4,11 @@ from types import ModuleType
 from typing import Any
 
 version: str
+# Each argument's kind ("tensor", "seed", "flag", "int", "float", "pair", "str" or "dtype") and its
+# roles in forward and in backward ("read", "written" or "").
+fields: dict[str, tuple[str, str, str]]
+# The arguments that are neither q, k and v nor buffers.
+options: frozenset[str]
 
 class UnsupportedError(NotImplementedError): ...
 

@@ -9,35 +9,31 @@
 #define BAD_LENGTH "a length, start or position is out of range: "
 #define BAD_PAGE "a page number or cache index is out of range: "
 
-static bool within(int64_t value, int64_t low, int64_t high) {
-    return value >= low && value <= high;
-}
-
 static rapt_status check_side(const char *side, const rapt_sequences *s, int tokens, int b) {
     int room = tokens;
     if (s->offsets) {
         int start = s->offsets[b], end = s->offsets[b + 1];
-        RAPT_REQUIRE(within(start, 0, tokens) && within(end, start, tokens),
+        RAPT_REQUIRE(rapt_within(start, 0, tokens) && rapt_within(end, start, tokens),
                      "offsets decrease or leave the tensor: %s.offsets puts sequence %d at tokens "
                      "%d to %d, of %d",
                      side, b, start, end, tokens);
         room = end - start;
     }
     if (s->starts) {
-        RAPT_REQUIRE(within(s->starts[b], 0, room),
+        RAPT_REQUIRE(rapt_within(s->starts[b], 0, room),
                      BAD_LENGTH "%s.starts[%d] is %d, but sequence %d has room for %d tokens", side,
                      b, s->starts[b], b, room);
         room -= s->starts[b];
     }
-    RAPT_REQUIRE(!s->lengths || within(s->lengths[b], 0, room),
+    RAPT_REQUIRE(!s->lengths || rapt_within(s->lengths[b], 0, room),
                  BAD_LENGTH "%s.lengths[%d] is %d, but sequence %d has room for %d tokens", side, b,
                  s->lengths[b], b, room);
     int64_t summed = s->length_sums ? (int64_t)s->length_sums[b + 1] - s->length_sums[b] : 0;
-    RAPT_REQUIRE(within(summed, 0, room),
+    RAPT_REQUIRE(rapt_within(summed, 0, room),
                  BAD_LENGTH "%s.length_sums gives sequence %d a length of %" PRId64
                             ", but it has room for %d tokens",
                  side, b, summed, room);
-    RAPT_REQUIRE(!s->positions || within(s->position + s->positions[b], 0, RAPT_MAX_LENGTH),
+    RAPT_REQUIRE(!s->positions || rapt_within(s->position + s->positions[b], 0, RAPT_MAX_LENGTH),
                  BAD_LENGTH "%s.positions[%d] is %d, which starts sequence %d outside 0 to 2^28",
                  side, b, s->positions[b], b);
     return RAPT_OK;
@@ -57,7 +53,7 @@ static rapt_status check_append(const rapt_problem *p, int b) {
     int queries = rapt_query_span(p, b).length;
     int rows = rapt_max(added, p->flags & RAPT_ROTARY_FIXED_QUERY ? queries > 0 : queries);
     int64_t first = p->rotary_positions ? p->rotary_positions[b] : old.start + old.length;
-    RAPT_REQUIRE(!rows || within(first, 0, p->rotary_rows - rows),
+    RAPT_REQUIRE(!rows || rapt_within(first, 0, p->rotary_rows - rows),
                  "a position is past the rotary tables: %s[%d] gives sequence %d the rows %" PRId64
                  " to %" PRId64 ", but rotary_cos has %" PRId64,
                  p->rotary_positions ? "rotary_positions" : "keys.lengths", b, b, first,
@@ -85,7 +81,7 @@ static rapt_status check_cache(const rapt_problem *p, int b) {
     rapt_span queries = rapt_query_span(p, b), keys = rapt_key_span(p, b);
     int old = rapt_old_key_span(p, b).length;
     int entry = p->cache_index ? p->cache_index[b] : b;
-    if (p->cache_index && !within(entry, 0, p->cache_entries - 1)) {
+    if (p->cache_index && !rapt_within(entry, 0, p->cache_entries - 1)) {
         RAPT_REQUIRE(
             keys.length == old && !is_seen(p, b, 0, old),
             BAD_PAGE "cache_index[%d] is %d, but sequence %d needs one of the %" PRId64 " %s", b,
@@ -101,7 +97,7 @@ static rapt_status check_cache(const rapt_problem *p, int b) {
     rapt_interval pages = rapt_tiles_touching(tokens, size);
     for (int column = pages.begin; column < pages.end; column++) {
         int page = p->page_table[entry * p->page_table_stride + column];
-        if (within(page, 0, p->page_count - 1)) continue;
+        if (rapt_within(page, 0, p->page_count - 1)) continue;
         int begin = column * size - keys.start;
         bool written = keys.length > old && begin + size > old;
         RAPT_REQUIRE(!written && !is_seen(p, b, begin, begin + size),

@@ -37,7 +37,7 @@ static rapt_status parse_one(const char *item, size_t length, rapt_settings *set
     size_t value_length = (size_t)(item + length - value);
     bool is_family = strcmp(name, "family") == 0;
     RAPT_REQUIRE(is_family ? !settings->family[0] : index_of(settings, name) < 0,
-                 "kernels sets %s twice", name);
+                 "kernels sets \"%s\" twice", name);
     if (is_family) {
         RAPT_REQUIRE(copy_name(value, value_length, settings->family),
                      "kernels has \"%.*s\", but a family's name is 1 to %d letters and digits",

@@ -31,7 +31,4 @@ rapt_status rapt_tensor_check(const rapt_tensor *tensor, const rapt_tensor_rule 
 /* Checks every tensor of a problem whose sizes and options are valid. */
 rapt_status rapt_tensors_check(const rapt_problem *problem, rapt_pass pass, rapt_stage stage);
 
-/* Fails unless both problems have the same tensors, with the same types. */
-rapt_status rapt_tensors_match(const rapt_problem *planned, const rapt_problem *problem);
-
 #endif

@@ -1,3 +1,4 @@
+/* The rules that tie a problem's fields together, and the filling in of its defaults. */
 #include "core/validate.h"
 
 #include "core/tensors.h"
@@ -8,16 +9,10 @@
 #include <math.h>
 #include <string.h>
 
-#define KNOWN_FLAGS (2 * (uint64_t)RAPT_CHECK_INDICES - 1)
-
 /* Past this, a struct_size is garbage and not a later version. */
 #define MAX_STRUCT_BYTES 16384
 
 /* These take the fields of the struct `p`, so that each message spells them as the header does. */
-#define IN_RANGE(field, low, high)                                                                 \
-    RAPT_REQUIRE(p->field >= (low) && p->field <= (high),                                          \
-                 #field " is %" PRId64 ", but must be from %" PRId64 " to %" PRId64, p->field,     \
-                 (int64_t)(low), (int64_t)(high))
 #define NEEDS(field, other)                                                                        \
     RAPT_REQUIRE(!p->field || p->other, #field " is set, which needs " #other)
 #define EXCLUDES(field, other)                                                                     \
@@ -25,23 +20,7 @@
 #define NEEDS_FLAG(field, flag)                                                                    \
     RAPT_REQUIRE(!p->field || p->flags & (flag), #field " is set, but flags lacks " #flag)
 #define FLAG_NEEDS(flag, condition, what)                                                          \
-    RAPT_REQUIRE(!(p->flags & (flag)) || (condition), "flags has " #flag ", which needs " what)
-#define FORWARD_ONLY(field)                                                                        \
-    RAPT_REQUIRE(!p->field, #field " is set, but only the forward pass takes it")
-#define ALIGNED(field)                                                                             \
-    RAPT_REQUIRE((uintptr_t)p->field % sizeof *p->field == 0,                                      \
-                 #field " is %p, which is not aligned to its %zu-byte elements",                   \
-                 (const void *)p->field, sizeof *p->field)
-/* NOLINTBEGIN(bugprone-macro-parentheses): `side` is part of a name. */
-#define CHECK_SEQUENCES(side)                                                                      \
-    ALIGNED(side.offsets);                                                                         \
-    ALIGNED(side.starts);                                                                          \
-    ALIGNED(side.lengths);                                                                         \
-    ALIGNED(side.length_sums);                                                                     \
-    ALIGNED(side.positions);                                                                       \
-    EXCLUDES(side.lengths, side.length_sums);                                                      \
-    IN_RANGE(side.position, 0, RAPT_MAX_LENGTH)
-/* NOLINTEND(bugprone-macro-parentheses) */
+    RAPT_REQUIRE(!(p->flags & (flag)) || (condition), #flag " is set, which needs " what)
 
 rapt_status rapt_struct_read(const char *name, const void *given, size_t least, void *copy,
                              size_t size) {
@@ -83,16 +62,6 @@ static bool product_fits(const int64_t factors[5]) {
 }
 
 static rapt_status check_sizes(rapt_problem *p) {
-    IN_RANGE(batch, 0, RAPT_MAX_LENGTH);
-    IN_RANGE(len_q, 0, RAPT_MAX_LENGTH);
-    IN_RANGE(len_k, 0, RAPT_MAX_LENGTH);
-    IN_RANGE(len_new, 0, RAPT_MAX_LENGTH);
-    IN_RANGE(heads_q, 1, RAPT_MAX_LENGTH);
-    IN_RANGE(heads_kv, 0, RAPT_MAX_LENGTH);
-    IN_RANGE(dim_qk, 1, RAPT_MAX_LENGTH);
-    IN_RANGE(dim_v, 0, RAPT_MAX_LENGTH);
-    IN_RANGE(splits, 0, RAPT_MAX_LENGTH);
-    IN_RANGE(reserved_sms, 0, RAPT_MAX_LENGTH);
     if (!p->heads_kv) p->heads_kv = p->heads_q;
     if (!p->dim_v) p->dim_v = p->dim_qk;
     RAPT_REQUIRE(p->heads_q % p->heads_kv == 0,
@@ -109,9 +78,8 @@ static rapt_status check_sizes(rapt_problem *p) {
 }
 
 static rapt_status check_sequences(rapt_problem *p) {
-    CHECK_SEQUENCES(queries);
-    CHECK_SEQUENCES(keys);
-    CHECK_SEQUENCES(new_keys);
+    EXCLUDES(queries.lengths, queries.length_sums);
+    EXCLUDES(keys.lengths, keys.length_sums);
     const rapt_sequences *fresh = &p->new_keys;
     RAPT_REQUIRE(!fresh->starts && !fresh->length_sums && !fresh->positions && !fresh->position &&
                      !fresh->max_length,
@@ -122,7 +90,6 @@ static rapt_status check_sequences(rapt_problem *p) {
 }
 
 static rapt_status check_scores(rapt_problem *p) {
-    NEEDS_FLAG(scale, RAPT_HAS_SCALE);
     RAPT_REQUIRE(isfinite(p->scale), "scale is %g, but must be finite", (double)p->scale);
     RAPT_REQUIRE(p->softcap == 0.0f || (p->softcap >= FLT_MIN && p->softcap <= FLT_MAX),
                  "softcap is %g, but must be a positive, finite, normal fp32 number, or 0 for none",
@@ -146,9 +113,6 @@ static int64_t window_side(int64_t side, uint64_t given) {
           "side with no bound, give 0 without its flag"
 
 static rapt_status check_masks(rapt_problem *p) {
-    NEEDS_FLAG(window_left, RAPT_HAS_WINDOW_LEFT);
-    NEEDS_FLAG(window_right, RAPT_HAS_WINDOW_RIGHT);
-    IN_RANGE(chunk, 0, INT64_MAX);
     int64_t left = p->window_left, right = p->window_right;
     p->window_left = window_side(p->window_left, p->flags & RAPT_HAS_WINDOW_LEFT);
     p->window_right = window_side(p->window_right, p->flags & RAPT_HAS_WINDOW_RIGHT);
@@ -159,46 +123,29 @@ static rapt_status check_masks(rapt_problem *p) {
     RAPT_REQUIRE(p->window_right >= 0 || p->window_left > 0, EMPTY_WINDOW(window_right), right);
     p->chunk = clamp(p->chunk, 0, RAPT_UNBOUNDED);
 
-    NEEDS(block_q, block_mask.type);
-    NEEDS(block_k, block_mask.type);
     if (p->block_mask.type) {
-        IN_RANGE(block_q, 1, RAPT_MAX_LENGTH);
-        IN_RANGE(block_k, 1, RAPT_MAX_LENGTH);
+        RAPT_IN_RANGE(block_q, 1, RAPT_MAX_LENGTH);
+        RAPT_IN_RANGE(block_k, 1, RAPT_MAX_LENGTH);
     }
     return RAPT_OK;
 }
 
-/* A seed may be given with a probability of 0, so that evaluation can share training's code. */
 static rapt_status check_dropout(const rapt_problem *p) {
     RAPT_REQUIRE(p->dropout >= 0.0f && p->dropout <= 1.0f, "dropout is %g, but must be in [0, 1]",
                  (double)p->dropout);
     NEEDS(dropout_mask.type, dropout);
-    NEEDS(dropout_state, dropout);
-    ALIGNED(dropout_seed_at);
-    ALIGNED(dropout_offset_at);
-    ALIGNED(dropout_state);
-    IN_RANGE(first_batch, 0, INT32_MAX);
-    IN_RANGE(first_head, 0, INT32_MAX);
     return RAPT_OK;
 }
 
 static rapt_status check_cache(const rapt_problem *p) {
-    NEEDS(cache_entries, cache_index);
-    NEEDS(page_size, page_table);
-    NEEDS(page_count, page_table);
-    NEEDS(page_table_stride, page_table);
     EXCLUDES(keys.offsets, cache_index);
     EXCLUDES(keys.offsets, page_table);
-    FLAG_NEEDS(RAPT_SHARED_PAGE_TABLE, p->page_table && !p->page_table_stride,
-               "page_table with a page_table_stride of 0");
-    ALIGNED(cache_index);
-    ALIGNED(page_table);
-    if (p->cache_index) IN_RANGE(cache_entries, p->batch > 0, INT32_MAX);
+    FLAG_NEEDS(RAPT_SHARED_PAGE_TABLE, !p->page_table_stride, "a page_table_stride of 0");
+    if (p->cache_index) RAPT_IN_RANGE(cache_entries, p->batch > 0, INT32_MAX);
     if (!p->page_table) return RAPT_OK;
 
-    IN_RANGE(page_size, 1, RAPT_MAX_LENGTH);
-    IN_RANGE(page_count, p->batch && p->len_k, INT32_MAX);
-    IN_RANGE(page_table_stride, 0, INT32_MAX);
+    RAPT_IN_RANGE(page_size, 1, RAPT_MAX_LENGTH);
+    RAPT_IN_RANGE(page_count, p->batch && p->len_k, INT32_MAX);
     int64_t rows = p->cache_index ? p->cache_entries : p->batch;
     int64_t columns = (p->len_k + p->page_size - 1) / p->page_size;
     RAPT_REQUIRE(rows < 2 || p->flags & RAPT_SHARED_PAGE_TABLE || p->page_table_stride >= columns,
@@ -213,24 +160,13 @@ static rapt_status check_cache(const rapt_problem *p) {
 
 static rapt_status check_append(const rapt_problem *p) {
     NEEDS(k_new.type, v_new.type);
-    NEEDS(v_new.type, k_new.type);
     NEEDS(k_new.type, keys.lengths);
-    NEEDS(len_new, k_new.type);
-    NEEDS(new_keys.offsets, k_new.type);
-    NEEDS(new_keys.lengths, k_new.type);
 
     NEEDS(rotary_cos.type, rotary_sin.type);
-    NEEDS(rotary_sin.type, rotary_cos.type);
     NEEDS(rotary_cos.type, k_new.type);
-    NEEDS(rotary_rows, rotary_cos.type);
-    NEEDS(rotary_dim, rotary_cos.type);
-    NEEDS(rotary_positions, rotary_cos.type);
-    FLAG_NEEDS(RAPT_ROTARY_INTERLEAVED, p->rotary_cos.type, "rotary_cos");
-    FLAG_NEEDS(RAPT_ROTARY_FIXED_QUERY, p->rotary_cos.type, "rotary_cos");
     if (!p->rotary_cos.type) return RAPT_OK;
-    ALIGNED(rotary_positions);
-    IN_RANGE(rotary_rows, 1, RAPT_MAX_LENGTH);
-    IN_RANGE(rotary_dim, 2, p->dim_qk);
+    RAPT_IN_RANGE(rotary_rows, 1, RAPT_MAX_LENGTH);
+    RAPT_IN_RANGE(rotary_dim, 2, p->dim_qk);
     RAPT_REQUIRE(p->rotary_dim % 2 == 0, "rotary_dim is %" PRId64 ", but must be even",
                  p->rotary_dim);
     return RAPT_OK;
@@ -282,11 +218,7 @@ static rapt_status check_default_sizes(const rapt_problem *given, const rapt_pro
 }
 
 static rapt_status check_backward(const rapt_problem *p) {
-    FORWARD_ONLY(page_table);
-    FORWARD_ONLY(cache_index);
-    FORWARD_ONLY(k_new.type);
-    FORWARD_ONLY(dropout_state);
-    FORWARD_ONLY(splits);
+    RAPT_REQUIRE(!p->splits, "splits is set, but only the forward pass takes it");
     RAPT_REQUIRE(!rapt_is_fp8(p->q.type) && !rapt_is_fp8(p->k.type),
                  "q or k is fp8, but only the forward pass takes fp8");
     RAPT_REQUIRE(p->stats.type || p->lse.type, "backward needs the stats or lse of forward");
@@ -303,9 +235,10 @@ rapt_status rapt_problem_read(const rapt_problem *given, rapt_pass pass, rapt_st
     RAPT_REQUIRE((unsigned)pass <= RAPT_BACKWARD,
                  "pass is %d, but must be RAPT_FORWARD or RAPT_BACKWARD", (int)pass);
     RAPT_TRY(rapt_device_check(p->device, p->device_index));
-    RAPT_REQUIRE(!(p->flags & ~KNOWN_FLAGS), "flags has the unknown bits %#" PRIx64,
-                 p->flags & ~KNOWN_FLAGS);
-    ALIGNED(faults);
+    NEEDS_FLAG(scale, RAPT_HAS_SCALE);
+    NEEDS_FLAG(window_left, RAPT_HAS_WINDOW_LEFT);
+    NEEDS_FLAG(window_right, RAPT_HAS_WINDOW_RIGHT);
+    RAPT_TRY(rapt_fields_check(p, pass));
     FLAG_NEEDS(RAPT_CHECK_INDICES, p->device == RAPT_CPU, "the CPU; on a GPU, set faults");
     if (pass == RAPT_BACKWARD) RAPT_TRY(check_backward(p));
     RAPT_TRY(check_sizes(p));
@@ -319,63 +252,18 @@ rapt_status rapt_problem_read(const rapt_problem *given, rapt_pass pass, rapt_st
     return stage == RAPT_PLANNING ? check_planned_lengths(p) : check_default_sizes(given, p);
 }
 
-#define SAME(field)                                                                                \
-    RAPT_REQUIRE(p->field == planned->field, #field " is %" PRId64 ", but the plan's is %" PRId64, \
-                 (int64_t)p->field, (int64_t)planned->field)
-#define AT_MOST(field)                                                                             \
-    RAPT_REQUIRE(p->field <= planned->field,                                                       \
-                 #field " is %" PRId64 ", but the plan was made for at most %" PRId64, p->field,   \
-                 planned->field)
-#define SAME_USE(field)                                                                            \
-    RAPT_REQUIRE(!p->field == !planned->field, #field " is %s, but the plan was made with%s it",   \
-                 p->field ? "set" : "not set", planned->field ? "" : "out")
-/* NOLINTBEGIN(bugprone-macro-parentheses): `side` is part of a name. */
-#define SAME_SEQUENCES(side)                                                                       \
-    SAME_USE(side.offsets);                                                                        \
-    SAME_USE(side.starts);                                                                         \
-    SAME_USE(side.lengths);                                                                        \
-    SAME_USE(side.length_sums);                                                                    \
-    SAME_USE(side.positions)
-/* NOLINTEND(bugprone-macro-parentheses) */
-
-rapt_status rapt_problem_fits(const rapt_problem *planned, const rapt_problem *p) {
-    SAME(device);
-    SAME(device_index);
-    SAME(flags);
-    SAME(heads_q);
-    SAME(heads_kv);
-    SAME(dim_qk);
-    SAME(dim_v);
-    SAME(splits);
-    AT_MOST(batch);
-    AT_MOST(len_q);
-    AT_MOST(len_k);
-    AT_MOST(len_new);
-    SAME_USE(softcap);
-    SAME_USE(chunk);
-    SAME_USE(dropout);
-    SAME_USE(dropout_state);
-    SAME_USE(page_table);
-    SAME_USE(cache_index);
-    SAME_USE(rotary_positions);
-    SAME_SEQUENCES(queries);
-    SAME_SEQUENCES(keys);
-    SAME_SEQUENCES(new_keys);
-    return rapt_tensors_match(planned, p);
-}
-
 rapt_status rapt_merge_read(const rapt_merge_problem *given, rapt_merge_problem *p) {
     RAPT_TRY(rapt_struct_read("problem", given, offsetof(rapt_merge_problem, lse), p, sizeof *p));
     RAPT_TRY(rapt_device_check(p->device, p->device_index));
-    IN_RANGE(parts, 1, RAPT_MAX_LENGTH);
-    IN_RANGE(batch, 0, RAPT_MAX_LENGTH);
-    IN_RANGE(len_q, 0, RAPT_MAX_LENGTH);
-    IN_RANGE(heads, 1, RAPT_MAX_LENGTH);
-    IN_RANGE(dim, 1, RAPT_MAX_LENGTH);
+    RAPT_IN_RANGE(parts, 1, RAPT_MAX_LENGTH);
+    RAPT_IN_RANGE(batch, 0, RAPT_MAX_LENGTH);
+    RAPT_IN_RANGE(len_q, 0, RAPT_MAX_LENGTH);
+    RAPT_IN_RANGE(heads, 1, RAPT_MAX_LENGTH);
+    RAPT_IN_RANGE(dim, 1, RAPT_MAX_LENGTH);
     RAPT_REQUIRE(product_fits((int64_t[]){p->parts, p->batch, p->len_q, p->heads, p->dim}),
                  "parts, batch, len_q, heads and dim multiply to more than 2^56");
-    IN_RANGE(part_out_stride, -RAPT_MAX_ELEMENTS / p->parts, RAPT_MAX_ELEMENTS / p->parts);
-    IN_RANGE(part_lse_stride, -RAPT_MAX_ELEMENTS / p->parts, RAPT_MAX_ELEMENTS / p->parts);
+    RAPT_IN_RANGE(part_out_stride, -RAPT_MAX_ELEMENTS / p->parts, RAPT_MAX_ELEMENTS / p->parts);
+    RAPT_IN_RANGE(part_lse_stride, -RAPT_MAX_ELEMENTS / p->parts, RAPT_MAX_ELEMENTS / p->parts);
     RAPT_REQUIRE(p->parts == 1 || !p->batch || !p->len_q ||
                      (p->part_out_stride && p->part_lse_stride),
                  "%s is 0, so all %" PRId64 " parts would be the first; set it to the elements "

@@ -3,8 +3,9 @@
 #define RAPT_CORE_VALIDATE_H
 
 #include "core/error.h"
+#include "rules/base.h"
 
-#include <stdbool.h>
+#include <inttypes.h>
 
 /* Whether tensors must have their data, as in a run, or may lack it, as in planning. */
 typedef enum rapt_stage { RAPT_PLANNING, RAPT_RUNNING } rapt_stage;
@@ -18,6 +19,19 @@ rapt_status rapt_struct_read(const char *name, const void *given, size_t least, 
 rapt_status rapt_problem_read(const rapt_problem *given, rapt_pass pass, rapt_stage stage,
                               rapt_problem *problem);
 rapt_status rapt_merge_read(const rapt_merge_problem *given, rapt_merge_problem *problem);
+
+/* Holds each field against its row of fields.def. */
+rapt_status rapt_fields_check(const rapt_problem *problem, rapt_pass pass);
+
+/* Fails unless the integer `field` of the struct `p` is in range. */
+#define RAPT_IN_RANGE(field, least, most)                                                          \
+    RAPT_REQUIRE(rapt_within((int64_t)p->field, least, most),                                      \
+                 "%s is %" PRId64 ", but must be from %" PRId64 " to %" PRId64, #field,            \
+                 (int64_t)p->field, (int64_t)(least), (int64_t)(most))
+
+RAPT_INLINE bool rapt_within(int64_t value, int64_t least, int64_t most) {
+    return value >= least && value <= most;
+}
 
 /* Whether a plan made for `planned` can run `problem`. Both are normalised. */
 rapt_status rapt_problem_fits(const rapt_problem *planned, const rapt_problem *problem);

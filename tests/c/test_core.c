@@ -1,9 +1,12 @@
 /* What the entry points refuse, and what they say. */
 #include "harness.h"
 
+#include "core/fields.h"
 #include "core/validate.h"
+#include "rules/features.h"
 
 #include <math.h>
+#include <string.h>
 
 static rapt_status read_problem(const rapt_problem *p, rapt_pass pass) {
     rapt_problem read;
@@ -41,7 +44,7 @@ TEST(sizes_out_of_range_are_named) {
 
 TEST(tensors_are_checked) {
     REFUSED(p.v.data = NULL, "v.data is null");
-    REFUSED(p.k.type = RAPT_F16, "k.type is fp16 (2), but here it must be bf16, e4m3 or e4m3fnuz");
+    REFUSED(p.k.type = RAPT_F16, "k.type is fp16, but here it must be bf16, e4m3 or e4m3fnuz");
     REFUSED(p.q.type = 99, "q.type is unknown (99)");
     REFUSED(p.out.data = (char *)words + 1, "not aligned to its 2-byte elements");
     REFUSED(p.out.stride[1] = 0, "out.stride[1] is 0 on an axis of 16 entries");
@@ -60,7 +63,8 @@ TEST(no_option_is_ignored) {
     REFUSED(p.k_new = p.k, "k_new.type is set, which needs v_new.type");
     REFUSED(p.keys.lengths = p.keys.length_sums = words, "cannot both be set");
     REFUSED(p.flags = RAPT_FAST_ACCUMULATE, "needs an fp8 q");
-    REFUSED(p.d_q = p.q, "d_q is given, but only the backward pass takes it");
+    REFUSED(p.flags = RAPT_CHECK_INDICES, "needs the CPU; on a GPU, set faults");
+    REFUSED(p.d_q = p.q, "d_q is set, but only the backward pass takes it");
     BACKWARD_REFUSED(p.stats = (rapt_tensor){0}, "backward needs the stats or lse");
     BACKWARD_REFUSED(p.splits = 2, "only the forward pass takes it");
     BACKWARD_REFUSED(p.d_bias = p.q, "d_bias.type is set, which needs bias.type");
@@ -130,6 +134,49 @@ TEST(merging_needs_the_strides_between_parts) {
     assert_fails(rapt_merge_read(&m, &read), RAPT_INVALID_ARGUMENT, "part_lse_stride is 0");
     m.len_q = 0;
     assert_ok(rapt_merge_read(&m, &read));
+}
+
+/* A field with no row would escape validation and Python's plan keys. */
+TEST(the_table_has_a_row_for_every_field) {
+    rapt_problem p = {0};
+#define FILL(member) memset(&p.member, 1, sizeof(__typeof__(p.member)))
+#define RAPT_TENSOR(id, member, ...) FILL(member);
+#define RAPT_ARRAY(member, ...) FILL(member);
+#define RAPT_REAL RAPT_ARRAY
+#define RAPT_INTEGER RAPT_ARRAY
+#define RAPT_DERIVED_INTEGER RAPT_ARRAY
+#include "core/fields.def"
+    memset(&p, 1, offsetof(rapt_problem, batch));
+    FILL(new_keys);
+    FILL(kernels);
+    size_t unlisted = 0;
+    for (size_t at = 0; at < sizeof p; at++) unlisted += !((const char *)&p)[at];
+    assert_int_equal(unlisted, sizeof(float)); /* the padding after `dropout` */
+}
+
+/* Set alone, a field turns its feature on or is refused for want of it. */
+static void assert_not_ignored(const rapt_problem *p, rapt_features feature) {
+    if (rapt_features_of(p) & feature || feature == RAPT_FEATURE(NONE)) return;
+    assert_fails(rapt_fields_check(p, RAPT_FORWARD), RAPT_INVALID_ARGUMENT, "is set, which needs");
+    assert_true(strlen(strstr(rapt_last_error(), "needs")) > strlen("needs "));
+}
+
+TEST(a_row_names_its_feature) {
+    rapt_problem p;
+#define ALONE(change, feature)                                                                     \
+    p = plain_problem(RAPT_CPU, 1, 8);                                                             \
+    change;                                                                                        \
+    assert_not_ignored(&p, RAPT_FEATURE(feature));
+#define RAPT_TENSOR(id, member, b, t, h, l, types, forward, backward, feature)                     \
+    ALONE(p.member = p.q, feature)
+#define RAPT_ARRAY(member, keyword, count, forward, backward, plan, feature)                       \
+    ALONE(p.member = p.q.data, feature)
+#define RAPT_REAL(member, flag, plan, feature) ALONE(p.member = 0.5f, feature)
+#define RAPT_INTEGER(member, keyword, least, most, plan, feature) ALONE(p.member = 2, feature)
+#define RAPT_FLAG(flag, keyword, feature) ALONE(p.flags = (flag), feature)
+#define RAPT_DERIVED_INTEGER RAPT_INTEGER
+#define RAPT_DERIVED_FLAG RAPT_FLAG
+#include "core/fields.def"
 }
 
 TEST(defaults_are_filled_in) {
@@ -227,7 +274,7 @@ TEST(settings_are_names_and_numbers) {
     assert_int_equal(rapt_setting(&s, "stages", 5), 5);
     assert_fails(rapt_settings_all_taken(&s, "it"), RAPT_INVALID_ARGUMENT, "sets shift=-3");
     const char *const wrong[][2] = {
-        {"tile_k", "a setting is name=value"},     {"a=1 a=2", "sets a twice"},
+        {"tile_k", "a setting is name=value"},     {"a=1 a=2", "sets \"a\" twice"},
         {"a=4294967296", "32-bit whole number"},   {"a=1;b=2", "32-bit whole number"},
         {"-include=1", "a setting is name=value"}, {"family=a/b", "letters and digits"}};
     for (size_t i = 0; i < COUNT(wrong); i++) {

@@ -260,13 +260,12 @@ def test_devices_start_with_the_cpu():
 
 def test_the_reference_lists_every_option():
     root = Path(__file__).parents[2]
-    table = (root / "python/native/fields.h").read_text()
-    names = re.findall(r'\{"(\w+)",', table)
+    names = rapt._native.fields
     documented = set(re.findall(r"\w+", (root / "docs/python.md").read_text()))
     assert len(names) > 60 and set(names) <= documented
 
     q, k, v = qkv("meta")
-    options = dict.fromkeys(names[3 : names.index("out")])
+    options = dict.fromkeys(rapt._native.options)
     assert rapt.attention(q, k, v, **options).shape == q.shape
     assert not set(options) & set(inspect.signature(rapt.forward).parameters)
 

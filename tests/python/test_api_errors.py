@@ -1,5 +1,9 @@
 """Bad input raises an error that names the cause, and nothing is written."""
 
+import itertools
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -19,7 +23,7 @@ BAD_ARGUMENTS = [
     ({"k": K[:1]}, ValueError, r"k has shape \(1, 13, 2, 64\); it must be \(2, 13, 2, 64\)"),
     ({"k": K[..., :8]}, ValueError, "k has shape"),
     ({"v": V[:, :5]}, ValueError, "v has shape"),
-    ({"k": K.half()}, ValueError, "k.type is fp16"),
+    ({"k": K.half()}, ValueError, "k is fp16, but here it must be fp32"),
     ({"k": K.to("meta")}, TypeError, "k must be a dense tensor"),
     ({"k": K.to_sparse()}, TypeError, "k must be a dense tensor"),
     ({"k": torch.complex(K, K).conj().imag}, ValueError, "negated view"),
@@ -39,7 +43,7 @@ BAD_ARGUMENTS = [
     ({"dropout": 0.5, "seed": 2**64}, ValueError, "seed does not fit"),
     ({"bias": torch.zeros(3, 13)}, ValueError, r"must broadcast to \(2, 4, 9, 13\)"),
     ({"bias": np.zeros(13, np.float32)}, TypeError, "bias is a NumPy array, but q is a tensor"),
-    ({"mask": torch.zeros(13)}, ValueError, "mask.type is fp32"),
+    ({"mask": torch.zeros(13)}, ValueError, "mask is fp32"),
     ({"block_size": 4}, ValueError, "block_mask and block_size must be given together"),
     ({"k_lengths": LENGTHS.long()}, TypeError, "k_lengths has type torch.int64; it must be int32"),
     ({"k_lengths": LENGTHS[:1]}, ValueError, r"k_lengths has shape \(1\); it must be \(2\)"),
@@ -78,10 +82,56 @@ def test_bad_buffers(arguments, message):
         rapt.forward(Q, K, V, **arguments)
 
 
+def c_only_names():
+    """What rapt.h calls a field or a flag, where Python has no argument of that name."""
+    header = (Path(__file__).parents[2] / "include/rapt.h").read_text()
+    code = re.sub(r"/\*.*?\*/", "", header, flags=re.DOTALL)
+    return set(re.findall(r"\w+_\w+", code)) - {*rapt._native.fields, "rapt_problem"}
+
+
+def test_errors_use_pythons_names():
+    """Tries each option with values of its kind, alone and beside a valid append."""
+    tensors = [Q, K, LENGTHS, indices("cpu", 0, 99, -1), torch.ones(1), torch.ones(1) > 0]
+    tensors += [indices("cpu", 0, 9).view(2, 1), torch.ones(0, 2), torch.ones(5, 40)]
+    values = {"tensor": tensors, "seed": tensors, "flag": [True], "int": [-1, 2**62]}
+    values |= {"float": [-1.0, float("inf")], "pair": [(-1, -1), (2**40, 1)], "str": ["top_left"]}
+    append = {"k_new": K, "v_new": V, "k_lengths": 0 * LENGTHS}
+    partners = {"rotary_cos": "rotary_sin", "k_new": "v_new"}
+    messages = set()
+    for name, base in itertools.product(rapt._native.options, ({}, append)):
+        for value in values.get(rapt._native.fields[name][0], []):
+            options = base | {name: value, partners.get(name, name): value}
+            if name == "block_size":
+                options["block_mask"] = torch.ones(1) > 0
+            try:
+                rapt.attention(Q, K.clone(), V.clone(), **options)
+            except (TypeError, ValueError) as error:
+                messages.add(str(error))
+    for call in (
+        lambda: rapt.attention(Q, Q[:, :, :3], Q[:, :, :3]),
+        lambda: rapt.attention(Q[..., :0], K[..., :0], V),
+        lambda: rapt.forward(Q, K, V, workspace=torch.empty(1)),
+        lambda: rapt.merge(Q[None] > 0, Q[None, ..., 0]),
+        lambda: rapt.merge(Q[None], Q[None, ..., 0].half()),
+    ):
+        with pytest.raises(ValueError) as caught:
+            call()
+        messages.add(str(caught.value))
+    leak = re.compile(rf"\b({'|'.join(c_only_names())})\b|(?<!torch)\.(type|data|stride)|keys\.")
+    assert len(messages) > 150
+    assert not [message for message in messages if leak.search(message)]
+
+
+@pytest.mark.parametrize("text", ["len_k", "block_q=1", "family=len_k", "len_k=1 len_k=2"])
+def test_errors_quote_the_callers_text_as_it_is(text):
+    with pytest.raises((ValueError, rapt.UnsupportedError), match=text.split("=1 ")[0]):
+        rapt.attention(Q, K, V, kernels=text)
+
+
 def test_a_bad_out_dtype():
     with pytest.raises(TypeError, match="dtype"):
         rapt.attention(Q, K, V, out_dtype="float32")
-    with pytest.raises(ValueError, match=r"out\.type is fp16"):
+    with pytest.raises(ValueError, match="out is fp16"):
         rapt.attention(Q, K, V, out_dtype=torch.float16)
 
 
