@@ -247,6 +247,17 @@ def test_odd_head_dims(facade, device, dim, dim_v):
     check(out, q, k, v, lse=lse)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_minus_one_on_both_sides_is_no_window(facade, device, causal):
+    q, k, v = (x.detach() for x in normal(device, *[(1, 20, 1, 64)] * 3))
+    offsets = torch.tensor([0, 20], dtype=torch.int32, device=device)
+    masks = {"causal": causal, "window_size": (-1, -1)}
+    check(facade.dense(q, k, v, **masks)[0], q, k, v, causal=causal)
+    check(facade.cached(q, k, v, offsets[1:], **masks)[0], q, k, v, causal=causal)
+    out, _ = facade.packed(q[0], k[0], v[0], offsets, offsets, 20, 20, **masks)
+    check(out[None], q, k, v, causal=causal)
+
+
 @pytest.mark.parametrize("window", [(2, 2**31 - 1), (2, 3), (0, 0)])
 def test_window_edges(facade, device, window):
     q, k, v = qkv(device, 8, 2)

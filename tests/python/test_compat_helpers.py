@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rapt.compat import padding
-from rapt.compat.rotary import apply_rotary_emb
+from rapt.compat.rotary import RotaryEmbedding, apply_rotary, apply_rotary_emb
 
 
 @pytest.fixture
@@ -74,3 +74,44 @@ def test_rotary_is_a_complex_product(interleaved, packed):
 def test_rotary_tables_wider_than_the_head_are_refused():
     with pytest.raises(ValueError, match="at most 4"):
         apply_rotary_emb(torch.zeros(1, 2, 1, 8), torch.zeros(2, 5), torch.zeros(2, 5))
+
+
+def test_the_conjugate_rotation_undoes_it():
+    x, angles = torch.randn(2, 3, 2, 8), torch.randn(9, 4)
+    turned = apply_rotary(x, angles.cos(), angles.sin(), 2, None, None, True)
+    torch.testing.assert_close(
+        turned, apply_rotary_emb(x, angles.cos(), angles.sin(), True, False, 2)
+    )
+    back = apply_rotary(turned, angles.cos(), angles.sin(), 2, interleaved=True, conjugate=True)
+    torch.testing.assert_close(back, x)
+
+
+@pytest.mark.parametrize("scale_base", [None, 8.0])
+@pytest.mark.parametrize("layout", ["stacked", "joined", "apart"])
+def test_the_rotary_module(layout, scale_base):
+    q, k, v = (torch.randn(2, 5, 2, 8, requires_grad=True) for _ in range(3))
+    positions, pairs = torch.arange(3, 8)[:, None, None], torch.arange(4) / 4
+    turns = torch.exp(1j * positions / 100**pairs)
+    decay = ((pairs + 0.4) / 1.4) ** ((positions - 4) / scale_base) if scale_base else 1
+    products = (
+        torch.complex(*x.chunk(2, -1)) * turns * by for x, by in ((q, decay), (k, 1 / decay))
+    )
+    expected = torch.stack([*(torch.cat([z.real, z.imag], -1) for z in products), v], 2)
+
+    module = RotaryEmbedding(8, 100, scale_base=scale_base)
+    if layout == "stacked":
+        got = module(torch.stack([q, k, v], 2), seqlen_offset=3)
+    elif layout == "joined":
+        got = module(torch.cat([q, k, v], 2), None, torch.tensor([3, 3]), num_heads_q=2)
+    else:
+        turned_q, kv = module(q, torch.stack([k, v], 2), 3, 8)
+        got = torch.cat([turned_q[:, :, None], kv], 2)
+    torch.testing.assert_close(got.view_as(expected), expected)
+    ours, true = (torch.autograd.grad(x.pow(3).sum(), (q, k, v)) for x in (got, expected))
+    torch.testing.assert_close(ours, true, atol=1e-4, rtol=1e-4)
+
+
+def test_the_rotary_module_works_in_place_without_autograd():
+    qkv = torch.ones(1, 3, 3, 1, 8)
+    assert RotaryEmbedding(8)(qkv) is qkv
+    assert (qkv[:, 1:, :2] != 1).all() and (qkv[:, :, 2] == 1).all()

@@ -14,16 +14,24 @@ SHIM = TESTS.parents[1] / "shim"
 
 IMPORTS = """
 import importlib.metadata
+import importlib.util
+
+for name in ("flash_attn_3", "flash_attn"):  # diffusers' probe, which precedes any import
+    assert importlib.util.find_spec(name) and importlib.metadata.version(name).endswith("+rapt")
+
+import flash_attn_3.flash_attn_interface
 import flash_attn
 from flash_attn.bert_padding import unpad_input
 from flash_attn.cute import flash_attn_func as fourth
-from flash_attn.flash_attn_interface import _flash_attn_forward
-from flash_attn.layers.rotary import apply_rotary_emb
+from flash_attn.flash_attn_interface import _flash_attn_forward, _wrapped_flash_attn_backward
+from flash_attn.layers.rotary import RotaryEmbedding, apply_rotary_emb
+from flash_attn.ops.triton.rotary import apply_rotary
 from flash_attn_interface import flash_attn_func as third
 from rapt.compat import fa2, fa3, fa4
 
 assert flash_attn.flash_attn_func is fa2.flash_attn_func
 assert (third, fourth) == (fa3.flash_attn_func, fa4.flash_attn_func)
+assert flash_attn_3.flash_attn_interface._flash_attn_forward is fa3._flash_attn_forward
 assert flash_attn.__version__ == "2.8.4"
 assert importlib.metadata.version("flash_attn") == "2.8.4+rapt"
 try:

@@ -7,18 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import rapt
+
 Options = dict[str, Any]
 Window = tuple[int, int]
 
 
 def _side(size: Any) -> int | None:
     size = int(size) if isinstance(size, Tensor) else size
-    return None if size < 0 else size
+    return None if size is None or size < 0 else size
 
 
-def band(causal: bool, window_size: Window) -> Options:
+def band(causal: bool, window_size: Window | None) -> Options:
     """A negative side is unbounded, and `causal` overrides the right side."""
-    left, right = (_side(size) for size in window_size)
+    left, right = (None, None) if window_size is None else (_side(size) for size in window_size)
     causal = bool(causal) or right == 0
     window = (left, None if causal else right)
     return {"causal": causal, "window": None if window == (None, None) else window}
@@ -127,3 +129,31 @@ def unbind(packed: Tensor, name: str, count: int) -> tuple[Tensor, ...]:
             f"{name} must be (..., tokens, {count}, heads, dim), not {tuple(packed.shape)}"
         )
     return packed.unbind(-3)
+
+
+def qkv_parts(qkv: Tensor, num_heads_q: int | None) -> tuple[int | slice, ...]:
+    """Where q, k and v lie along the third axis: stacked, or joined along the heads."""
+    if qkv.ndim == 5 and qkv.shape[2] == 3:
+        return 0, 1, 2
+    heads = qkv.shape[2] if qkv.ndim == 4 else 0
+    if num_heads_q is None or not 0 < num_heads_q < heads or (heads - num_heads_q) % 2:
+        raise ValueError(
+            "qkv must be (batch, tokens, 3, heads, dim), or (batch, tokens, num_heads_q + 2 KV "
+            f"heads, dim), not {tuple(qkv.shape)} with num_heads_q={num_heads_q}"
+        )
+    first_value = (heads + num_heads_q) // 2
+    return slice(0, num_heads_q), slice(num_heads_q, first_value), slice(first_value, heads)
+
+
+def backward(
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor],
+    lse: Tensor,
+    gradients: tuple[Tensor | None, Tensor | None, Tensor | None],
+    options: Options,
+) -> Tensor:
+    """Writes the gradients for (dout, q, k, v, out), and returns each row's sum of dout * out."""
+    d_q, d_k, d_v = gradients
+    lse = lse.masked_fill(lse == torch.inf, -torch.inf).transpose(-1, -2)
+    rapt.backward(*inputs, lse=lse, d_q=d_q, d_k=d_k, d_v=d_v, **options)
+    dout, out = inputs[0].detach(), inputs[-1].detach()
+    return heads_first((dout.float() * out).sum(-1))

@@ -1,4 +1,4 @@
-"""FlashAttention-2's single passes, which ring-flash-attn calls, and its forms of the results.
+"""FlashAttention-2's single passes, for ring-flash-attn and diffusers, and its forms of results.
 
 ring-flash-attn fills arguments by name from the signatures, so they are exactly the original's.
 """
@@ -116,16 +116,11 @@ def _backward(
     rng_state: Tensor | None,
     options: Options,
 ) -> Tensor:
-    """Writes the gradients, and returns the rows' sums of dout * out, heads first."""
     if options["dropout"]:
         if rng_state is None:
             raise ValueError("rng_state, from the forward pass, is needed when dropout_p > 0")
         options["dropout_state"] = rng_state
-    d_q, d_k, d_v = gradients
-    lse = lse.masked_fill(lse == torch.inf, -torch.inf).transpose(-1, -2)
-    rapt.backward(*inputs, lse=lse, d_q=d_q, d_k=d_k, d_v=d_v, **options)
-    dout, out = inputs[0].detach(), inputs[-1].detach()
-    return flash.heads_first((dout.float() * out).sum(-1))
+    return flash.backward(inputs, lse, gradients, options)
 
 
 def _flash_attn_forward(

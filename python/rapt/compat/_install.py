@@ -21,25 +21,30 @@ _MODULES = {
     "flash_attn.bert_padding": "padding",
     "flash_attn.layers": None,
     "flash_attn.layers.rotary": "rotary",
+    "flash_attn.ops": None,
+    "flash_attn.ops.triton": None,
+    "flash_attn.ops.triton.rotary": "rotary",
     "flash_attn.cute": "fa4",
     "flash_attn.cute.interface": "fa4",
     "flash_attn_interface": "fa3",
+    "flash_attn_3": None,
+    "flash_attn_3.flash_attn_interface": "fa3",
 }
 
 # Libraries look for these, by name and version, before they import anything.
 _DISTRIBUTIONS = {
-    "flash-attn": ("2.8.4+rapt", "flash_attn"),
-    "flash-attn-3": ("3.0.0+rapt", "flash_attn_interface"),
-    "flash-attn-4": ("4.0.0+rapt", "flash_attn"),
+    "flash-attn": ("2.8.4+rapt", ["flash_attn"]),
+    "flash-attn-3": ("3.0.0+rapt", ["flash_attn_interface", "flash_attn_3"]),
+    "flash-attn-4": ("4.0.0+rapt", ["flash_attn"]),
 }
 
 
 class _Distribution(importlib.metadata.Distribution):
     def __init__(self, name: str) -> None:
-        version, module = _DISTRIBUTIONS[name]
+        version, modules = _DISTRIBUTIONS[name]
         self._texts = {
             "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
-            "top_level.txt": f"{module}\n",
+            "top_level.txt": "\n".join(modules),
         }
 
     def read_text(self, filename: str) -> str | None:
@@ -103,8 +108,9 @@ def _tell_transformers() -> None:
         if is_probe and hasattr(value, "cache_clear"):
             value.cache_clear()
     remembered = vars(probes).get("PACKAGE_DISTRIBUTION_MAPPING", {})
-    for name, (_, module) in _DISTRIBUTIONS.items():
-        remembered.setdefault(module, []).insert(0, name)
+    for name, (_, modules) in _DISTRIBUTIONS.items():
+        for module in modules:
+            remembered.setdefault(module, []).insert(0, name)
 
     loader = importlib.import_module("transformers.modeling_flash_attention_utils")
     for version, checks in getattr(loader, "FLASH_ATTENTION_COMPATIBILITY_MATRIX", {}).items():
@@ -116,7 +122,8 @@ def _tell_transformers() -> None:
 
 def install() -> None:
     """Makes `import flash_attn`, `flash_attn_interface` and `flash_attn.cute` give Rapt's facades,
-    and with them transformers' "flash_attention_2", "_3" and "_4". Nothing is written to disk.
+    and with them transformers' "flash_attention_2", "_3" and "_4", and diffusers' flash back ends.
+    Call it before diffusers is imported. Nothing is written to disk.
 
     Raises RuntimeError if the real flash-attention has been imported, since its functions would
     then stay in use.

@@ -1,7 +1,8 @@
 """FlashAttention-3's interface, the module `flash_attn_interface`, on Rapt.
 
 `pack_gqa` and `scheduler_metadata` only tune the original's kernels. Rapt makes those choices
-itself, so they are accepted and change nothing.
+itself, so they are accepted and change nothing. The keyword-only arguments are those of vLLM's and
+SGLang's forks.
 """
 
 from __future__ import annotations
@@ -14,10 +15,15 @@ from torch import Tensor
 import rapt
 
 from . import _conventions as flash
-from ._conventions import Options, Window
+from . import _fa3_passes as passes
+from . import _forks as forks
+from ._conventions import Window
+from ._fa3_passes import _flash_attn_backward, _flash_attn_forward
 
 __version__ = "3.0.0"
 __all__ = [
+    "_flash_attn_backward",
+    "_flash_attn_forward",
     "flash_attn_combine",
     "flash_attn_func",
     "flash_attn_qkvpacked_func",
@@ -27,25 +33,34 @@ __all__ = [
 ]
 
 
-def _masks(causal: bool, window_size: Window, attention_chunk: int) -> Options:
-    return {**flash.band(causal, window_size), "chunk": attention_chunk or None}
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, return_lse: bool, out: Tensor | None = None, **options: Any
+) -> Any:
+    inputs = (q, k, v, out, *options.values())
+    if out is None or (torch.is_grad_enabled() and any(_needs_gradient(x) for x in inputs)):
+        result = rapt.attention(q, k, v, return_lse=return_lse, **options)
+        result, lse = result if return_lse else (result, None)
+        out = result if out is None else _copied(result, out)
+    else:
+        lse = rapt.forward(q, k, v, out=out, lse=bool(return_lse), **options).lse
+    return (out, passes.softmax_lse(lse, k, options.get("sinks"))) if return_lse else out
 
 
-def _descales(q: Tensor | None, k: Tensor | None, v: Tensor | None) -> Options:
-    return {"q_descale": q, "k_descale": k, "v_descale": v}
+def _needs_gradient(x: object) -> bool:
+    return isinstance(x, Tensor) and x.requires_grad
 
 
-def _execution(num_splits: int, sm_margin: int) -> Options:
-    return {"splits": flash.splits(num_splits), "reserved_sms": sm_margin}
+def _copied(result: Tensor, out: Tensor) -> Tensor:
+    if out.shape != result.shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}; it must be {tuple(result.shape)}")
+    return out.copy_(result)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, **options: Any) -> Any:
-    if not return_lse:
-        return rapt.attention(q, k, v, **options)
-    out, lse = rapt.attention(q, k, v, return_lse=True, **options)
-    if k.shape[:-2].numel() == 0:  # the original's mark for no keys at all
-        lse = torch.full_like(lse, torch.inf)
-    return out, flash.heads_first(lse)
+def _latent_only(v: Tensor, qv: Tensor | None) -> tuple[Tensor, Tensor, None]:
+    """The q, k and qv that give the scores qv . v alone."""
+    if qv is None:
+        raise ValueError("only_qv needs qv")
+    return qv, v, None
 
 
 def flash_attn_func(
@@ -58,7 +73,7 @@ def flash_attn_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
-    window_size: Window = (-1, -1),
+    window_size: Window | None = (-1, -1),
     attention_chunk: int = 0,
     softcap: float = 0.0,
     num_splits: int = 1,
@@ -66,25 +81,30 @@ def flash_attn_func(
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    out: Tensor | None = None,
+    sinks: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    dropout_p: float = 0.0,
 ) -> Any:
-    """Attention on (batch, tokens, heads, dim): `out`, or `(out, lse)`."""
-    options = _masks(causal, window_size, attention_chunk)
+    """Attention on (batch, tokens, heads, dim): `out`, or `(out, lse)`.
+
+    transformers passes it the options that it finds in `flash_attn_varlen_func`'s signature.
+    """
+    options = passes.masks(causal, window_size, attention_chunk)
     options |= flash.scores(softmax_scale, softcap, deterministic)
-    options |= _descales(q_descale, k_descale, v_descale) | _execution(num_splits, sm_margin)
-    return _attend(q, k, v, return_attn_probs, qv=qv, **options)
+    options |= passes.descales(q_descale, k_descale, v_descale) | passes.execution(
+        num_splits, sm_margin
+    )
+    options |= {"sinks": forks.either(sinks=sinks, s_aux=s_aux), "dropout": dropout_p or None}
+    return _attend(q, k, v, return_attn_probs, out, qv=qv, **options)
 
 
 def _split_heads(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
-    if qkv.ndim == 5:
-        return flash.unbind(qkv, "qkv", 3)
-    heads = qkv.shape[2] if qkv.ndim == 4 else 0
-    if num_heads_q is None or not 0 < num_heads_q < heads or (heads - num_heads_q) % 2:
-        raise ValueError(
-            "qkv must be (batch, tokens, 3, heads, dim), or (batch, tokens, num_heads_q + 2 KV "
-            f"heads, dim), not {tuple(qkv.shape)} with num_heads_q={num_heads_q}"
-        )
-    heads_kv = (heads - num_heads_q) // 2
-    return torch.split(qkv, [num_heads_q, heads_kv, heads_kv], dim=2)
+    """One split, unlike three slices, has one gradient to fill."""
+    parts = flash.qkv_parts(qkv, num_heads_q)
+    sizes = [part.stop - part.start for part in parts if isinstance(part, slice)]
+    return torch.split(qkv, sizes, dim=2) if sizes else qkv.unbind(2)
 
 
 def flash_attn_qkvpacked_func(
@@ -94,7 +114,7 @@ def flash_attn_qkvpacked_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
-    window_size: Window = (-1, -1),
+    window_size: Window | None = (-1, -1),
     attention_chunk: int = 0,
     softcap: float = 0.0,
     deterministic: bool = False,
@@ -104,9 +124,9 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """`flash_attn_func` with q, k and v stacked, or joined along the heads."""
     q, k, v = _split_heads(qkv, num_heads_q)
-    options = _masks(causal, window_size, attention_chunk)
+    options = passes.masks(causal, window_size, attention_chunk)
     options |= flash.scores(softmax_scale, softcap, deterministic)
-    options |= _descales(q_descale, k_descale, v_descale) | _execution(1, sm_margin)
+    options |= passes.descales(q_descale, k_descale, v_descale) | passes.execution(1, sm_margin)
     return _attend(q, k, v, return_attn_probs, **options)
 
 
@@ -115,9 +135,9 @@ def flash_attn_varlen_func(
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     softmax_scale: float | None = None,
@@ -126,7 +146,7 @@ def flash_attn_varlen_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
-    window_size: Window = (-1, -1),
+    window_size: Window | None = (-1, -1),
     attention_chunk: int = 0,
     softcap: float = 0.0,
     num_splits: int = 1,
@@ -134,15 +154,50 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    out: Tensor | None = None,
+    sinks: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    page_table: Tensor | None = None,
+    block_table: Tensor | None = None,
+    q_v: Tensor | None = None,
+    only_qv: bool = False,
+    dropout_p: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    return_softmax_lse: bool = False,
+    **fork_keywords: Any,
 ) -> Any:
-    """Attention on packed (tokens, heads, dim) sequences: `out`, or `(out, lse)`."""
+    """Attention on packed (tokens, heads, dim) sequences: `out`, or `(out, lse)`.
+
+    With a table, k and v are pages. vLLM orders the lengths otherwise, so name them as it does.
+    """
+    forks.check_keywords("flash_attn_varlen_func", fork_keywords)
+    if isinstance(cu_seqlens_q, int):
+        raise TypeError("cu_seqlens_q must be a tensor; pass vLLM's arguments after v by name")
+    table = forks.either(page_table=page_table, block_table=block_table)
+    qv = forks.either(qv=qv, q_v=q_v)
+    if only_qv:
+        (q, k, qv), k_descale = _latent_only(v, qv), v_descale
+    if cu_seqlens_k is None and seqused_k is None and (table is not None or k.ndim == 3):
+        raise ValueError("cu_seqlens_k or seqused_k must give the keys' lengths")
     options = flash.packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    options["q_lengths"] = flash.index_array(seqused_q)
-    options["k_lengths"] = flash.index_array(seqused_k)
-    options |= _masks(causal, window_size, attention_chunk)
+    options |= passes.used_lengths(seqused_q, seqused_k)
+    if table is not None:  # the keys are not packed, and their offsets only give lengths
+        sums = options.pop("k_offsets")
+        options["k_length_sums"] = sums if seqused_k is None else None
+        options["page_table"] = flash.index_array(table)
+    if "fa_version" in fork_keywords or block_table is not None:
+        # vLLM gives a layer's factors whatever the cache's type, and a mere ceiling on the splits.
+        factors = ((q_descale, q), (k_descale, k), (v_descale, v))
+        q_descale, k_descale, v_descale = (f if x.element_size() == 1 else None for f, x in factors)
+        num_splits = 1 if num_splits == 1 else 0
+    options |= passes.masks(causal, window_size, attention_chunk)
     options |= flash.scores(softmax_scale, softcap, deterministic)
-    options |= _descales(q_descale, k_descale, v_descale) | _execution(num_splits, sm_margin)
-    return _attend(q, k, v, return_attn_probs, qv=qv, **options)
+    options |= passes.descales(q_descale, k_descale, v_descale)
+    options |= passes.execution(num_splits, sm_margin)
+    options |= {"qv": qv, "sinks": forks.either(sinks=sinks, s_aux=s_aux)}
+    options |= {"dropout": dropout_p or None, "alibi_slopes": alibi_slopes}
+    return _attend(q, k, v, return_attn_probs or return_softmax_lse, out, **options)
 
 
 def flash_attn_with_kvcache(
@@ -167,7 +222,7 @@ def flash_attn_with_kvcache(
     v_descale: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Window = (-1, -1),
+    window_size: Window | None = (-1, -1),
     attention_chunk: int = 0,
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
@@ -176,29 +231,38 @@ def flash_attn_with_kvcache(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
+    *,
+    out: Tensor | None = None,
+    sinks: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    only_qv: bool = False,
+    max_seqlen_k: int | None = None,
+    **fork_keywords: Any,
 ) -> Any:
     """Appends k and v to the caches, if given, and attends to them.
 
     Returns `out`, or `(out, lse, out_accum, lse_accum)`. The last two are the original's scratch
     space, and are empty here.
     """
+    forks.check_keywords("flash_attn_with_kvcache", fork_keywords)
+    if only_qv:
+        if v is not None:
+            raise rapt.UnsupportedError("only_qv is not supported with new keys and values")
+        (q, k_cache, qv), k_descale = _latent_only(v_cache, qv), v_descale
     batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
     k_cache, v_cache, options = flash.cached_keys(
         batch, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table, k
     )
-    options |= flash.packing(cu_seqlens_q, None, max_seqlen_q, None)
-    options |= _masks(causal, window_size, attention_chunk)
+    options |= flash.packing(cu_seqlens_q, None, max_seqlen_q, max_seqlen_k)
+    options |= passes.masks(causal, window_size, attention_chunk)
     options |= flash.scores(softmax_scale, softcap, False)
-    options |= _descales(q_descale, k_descale, v_descale) | _execution(num_splits, sm_margin)
-    options |= flash.rotary(rotary_cos, rotary_sin, rotary_interleaved, options)
-    if rotary_cos is not None:
-        options["rotary_positions"] = flash.index_array(rotary_seqlens)
-    options["new_offsets"] = flash.index_array(cu_seqlens_k_new)
-    result = _attend(q, k_cache, v_cache, return_softmax_lse, k_new=k, v_new=v, qv=qv, **options)
-    if not return_softmax_lse:
-        return result
-    out, lse = result
-    return out, lse, lse.new_empty(0), lse.new_empty(0)
+    options |= passes.descales(q_descale, k_descale, v_descale)
+    options |= passes.execution(num_splits, sm_margin)
+    rotary = flash.rotary(rotary_cos, rotary_sin, rotary_interleaved, options)
+    options |= passes.appending(k, v, cu_seqlens_k_new, rotary, rotary_seqlens)
+    options |= {"qv": qv, "sinks": forks.either(sinks=sinks, s_aux=s_aux)}
+    result = _attend(q, k_cache, v_cache, return_softmax_lse, out, **options)
+    return passes.with_scratch(*result) if return_softmax_lse else result
 
 
 def flash_attn_combine(
@@ -228,7 +292,7 @@ def get_scheduler_metadata(
     page_size: int | None = None,
     max_seqlen_k_new: int = 0,
     causal: bool = False,
-    window_size: Window = (-1, -1),
+    window_size: Window | None = (-1, -1),
     attention_chunk: int = 0,
     has_softcap: bool = False,
     num_splits: int = 0,
