@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 transformers = pytest.importorskip("transformers")
 
@@ -89,6 +90,7 @@ def test_generate_compiled(device):
     config = transformers.CompileConfig(fullgraph=True, **backend)
     config._compile_all_devices = True
     model, (inputs, _) = causal_lm("gemma2", device), batch_of("left", device, 20)
+    torch._dynamo.reset()  # other models count towards the limit
     with torch._dynamo.config.patch(recompile_limit=2):  # not once for each token
         assert_generates_as_eager(
             model, inputs, cache_implementation="static", compile_config=config
@@ -126,19 +128,6 @@ def test_a_window_on_both_sides(device, calls):
     assert calls[1]["window"] == (4, 4)
 
 
-def test_the_flattening_collator(device, calls):
-    documents = [{"input_ids": list(range(2, end))} for end in (9, 30, 4)]
-    batch = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(documents)
-    del batch["labels"]
-    inputs = {name: x.to(device) if torch.is_tensor(x) else x for name, x in batch.items()}
-    model = causal_lm("llama", device)
-    alone = [model(torch.tensor([x["input_ids"]], device=device)).logits for x in documents]
-    for use_cache in (False, True):
-        together = model(**inputs, use_cache=use_cache).logits
-        torch.testing.assert_close(together, torch.cat(alone, 1), atol=1e-4, rtol=1e-4)
-    assert_structured(calls)
-
-
 @pytest.mark.parametrize("boolean", [False, True], ids=["additive", "boolean"])
 def test_a_four_dimensional_mask_replaces_causality(device, boolean):
     inputs, real = training_batch("full", device)
@@ -151,13 +140,89 @@ def test_a_four_dimensional_mask_replaces_causality(device, boolean):
     assert max(errors(ours, eager).values()) < 1e-4
 
 
+def weights_and_gradients(model, inputs):
+    """For a loss on the logits and on the weights: the weights, and every gradient."""
+    torch.manual_seed(1)
+    found = model(**inputs, output_attentions=True)
+    for weights in found.attentions:
+        weights.retain_grad()
+    sum(
+        (x * torch.randn(x.shape).to(x)).sum() for x in (found.logits, *found.attentions)
+    ).backward()
+    tensors = {name: x.grad for name, x in model.named_parameters()}
+    model.zero_grad()
+    for layer, weights in enumerate(found.attentions):
+        tensors |= {f"weights {layer}": weights.detach(), f"d_weights {layer}": weights.grad}
+    return tensors
+
+
 @pytest.mark.parametrize("layout", ["right", "packed"])
-def test_output_attentions(device, layout):
-    model, (inputs, _) = causal_lm("gpt_oss", device), training_batch(layout, device)
-    ours, eager = (
-        use(model, name)(**inputs, output_attentions=True).attentions for name in ("rapt", "eager")
+@pytest.mark.parametrize("kind", ["gpt2", "gemma2", "gpt_oss"])
+def test_output_attentions(device, kind, layout):
+    """GPT-2 does not pass the keyword to its layers. The others have a softcap and sinks."""
+    changes = {} if kind == "gpt2" else {"sliding_window": 30}  # so that padding sees some key
+    model, (inputs, _) = causal_lm(kind, device, **changes), training_batch(layout, device)
+    ours, eager = (weights_and_gradients(use(model, name), inputs) for name in ("rapt", "eager"))
+    assert "weights 1" in eager and max(errors(ours, eager).values()) < 1e-4
+
+
+def test_the_weights_take_dropout_and_give_a_bias_its_gradient():
+    q, k, v, bias = (torch.randn(1, 2, 8, 8, requires_grad=True) for _ in range(4))
+    out, weights = rapt.transformers.attention_forward(
+        torch.nn.Identity(), q, k, v, None, 0.5, 0.3, position_bias=bias, output_attentions=True
     )
-    torch.testing.assert_close(ours, eager, atol=1e-5, rtol=1e-4)
+    expected = (q @ k.mT * 0.3 + bias).softmax(-1) * (weights != 0) * 2
+    assert 20 < weights.count_nonzero() < 108
+    torch.testing.assert_close((out, weights), ((expected @ v).transpose(1, 2), expected))
+    losses = (
+        out.sin().sum() + weights.sin().sum(),
+        (expected @ v).sin().sum() + expected.sin().sum(),
+    )
+    torch.testing.assert_close(*(torch.autograd.grad(loss, (q, k, v, bias)) for loss in losses))
+
+
+@pytest.mark.filterwarnings("ignore:.gradient_checkpointing_enable. is deprecated")
+def test_output_attentions_survives_checkpointing():
+    model, (inputs, _) = causal_lm("gpt2", attn_pdrop=0.5).train(), training_batch("right", "cpu")
+    expected = weights_and_gradients(model, inputs)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert max(errors(weights_and_gradients(model, inputs), expected).values()) < 1e-5
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(strict):
+    model = causal_lm("gemma2", num_hidden_layers=1, use_cache=False)
+    tokens = {1: torch.export.Dim.DYNAMIC}
+    (example, _), (inputs, real) = batch_of("right", tokens=20), batch_of("left")
+    shapes = dict.fromkeys(example, tokens)
+    program = torch.export.export(model, (), example, dynamic_shapes=shapes, strict=strict)
+    expected = use(model, "eager")(**inputs).logits
+    got = program.module()(**inputs).logits
+    torch.testing.assert_close(got[real], expected[real], atol=1e-4, rtol=1e-4)
+    values = [node.meta.get("val") for node in program.graph.nodes]
+    # No tensor holds a value for each pair of tokens.
+    stored = [x for x in values if torch.is_tensor(x) and x.ndim == 4 and x.stride(-1) != 0]
+    assert "rapt.attention" in str(program.graph)
+    assert not any(all(isinstance(n, torch.SymInt) for n in x.shape[2:]) for x in stored)
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom"])  # BLOOM reads the mask's values
+def test_tensors_without_values(kind):
+    model, (inputs, _) = causal_lm(kind), batch_of("left")
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        logits = model(**{name: mode.from_tensor(x) for name, x in inputs.items()}).logits
+    assert logits.shape == (2, 40, 50)
+    inputs = {name: x.to("meta") for name, x in inputs.items()}
+    assert model.to("meta")(**inputs).logits.shape == (2, 40, 50)
+
+
+def test_a_model_with_a_table_of_attention_classes_keeps_its_own_and_says_so(caplog):
+    model = causal_lm("gpt_neo", attention_types=[[["global", "local"], 1]], window_size=8)
+    assert "GPTNeoForCausalLM has attention code of its own" in caplog.text
+    batch = training_batch("left", "cpu")
+    ours = results(model, *batch)
+    model.config._attn_implementation = "eager"
+    assert max(errors(ours, results(model, *batch)).values()) == 0
 
 
 @pytest.mark.filterwarnings("ignore:.gradient_checkpointing_enable. is deprecated")

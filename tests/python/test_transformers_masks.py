@@ -43,11 +43,13 @@ STAGES = {
 }
 
 
-def attended(mask, queries, **keywords):
+def attended(mask, queries, layer=None, **keywords):
     """With equal scores and one-hot values, the output shows which keys each query saw."""
     values = torch.eye(KEYS).expand(2, 1, KEYS, KEYS)
     query = torch.zeros(2, 1, queries, KEYS)
-    out, _ = attention_forward(torch.nn.Identity(), query, values, values, mask, **keywords)
+    out, _ = attention_forward(
+        layer or torch.nn.Identity(), query, values, values, mask, **keywords
+    )
     return out.transpose(1, 2) > 0
 
 
@@ -77,6 +79,14 @@ def test_keywords_speak_when_there_is_no_mask():
     band = torch.ones(KEYS, KEYS, dtype=torch.bool).triu(-2).tril(2)
     assert (attended(None, KEYS, is_causal=False, sliding_window=3) == band).all()
     assert (attended(None, KEYS, is_causal=True, sliding_window=3) == band.tril()).all()
+
+
+def test_without_a_mask_or_keywords_every_key_is_seen():
+    layer = torch.nn.Identity()
+    layer.is_causal = True  # as in many vision towers
+    assert attended(None, KEYS, layer).all()
+    assert attended(None, KEYS, sliding_window=-1).all()
+    assert attended(None, KEYS, sliding_window=(-1, -1)).all()
 
 
 def test_top_k_indices_choose_among_the_visible_keys():

@@ -9,7 +9,10 @@ from torch import Tensor
 
 import rapt
 
+from ._documents import DOCUMENTS_KEYWORD, Documents
 from ._mask import LazyMask, Options
+from ._models import current
+from ._weights import with_weights
 
 # Keywords that change the result and that Rapt has no path for. Layers also forward keywords that
 # mean nothing to attention, so other unknown ones must be let through.
@@ -33,13 +36,12 @@ def _refuse_unsupported(keywords: dict[str, Any]) -> None:
         )
 
 
-def _implied_band(
-    module: torch.nn.Module, is_causal: bool | None, window: int | tuple[int, int] | None
-) -> Options:
-    """What a layer means when it passes no mask."""
-    causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+def _stated_band(is_causal: bool | None, window: int | tuple[int, int] | None) -> Options:
+    """What a layer asks for when it passes no mask. Its attribute `is_causal` is no request:
+    eager attention never reads it, so it is true in many layers that see every key."""
+    causal = bool(is_causal)
     if isinstance(window, int):
-        return {"causal": causal, "window": (window - 1, window - 1)}
+        window = (window - 1, window - 1)
     sides = window and tuple(None if side < 0 else side for side in window)
     return {"causal": causal, "window": sides}
 
@@ -60,6 +62,39 @@ def _selected_keys(indices: Tensor, keys: int) -> Tensor:
     selected = torch.zeros(*indices.shape[:-1], keys + 1, dtype=torch.bool, device=indices.device)
     selected = selected.scatter(-1, spare, True)[..., :keys]
     return selected[:, None] if selected.ndim == 3 else selected
+
+
+def _offsets_apply(
+    offsets: Tensor, documents: Documents | None, module: Any, mask: Any, q: Tensor, k: Tensor
+) -> bool:
+    """A model's cu_seq_lens_q also reaches its other towers and its cross-attention."""
+    if documents is None or offsets is not documents.offsets:
+        return True
+    if isinstance(mask, LazyMask) and mask.has_documents:
+        return False
+    config = getattr(module, "config", None)
+    if q.shape[1] != k.shape[1] or not documents.cover(config, *q.shape[:2]):
+        return False
+    if not documents.kept_apart:  # a compiled checkpoint allows no needless write
+        documents.kept_apart = True
+    return True
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, wants_weights: bool
+) -> tuple[Tensor, Tensor | None]:
+    inputs = [x.flatten(0, 1) if "q_offsets" in options else x for x in (q, k, v)]
+    if wants_weights:
+        drops = bool(options["dropout"])
+        out, *pairs = rapt.attention(
+            *inputs, return_probs=True, return_dropout_mask=drops, **options
+        )
+    else:
+        out = rapt.attention(*inputs, **options)
+    out, weights = out.reshape(*q.shape[:2], *out.shape[-2:]), None
+    if wants_weights:
+        out, weights = with_weights(out, *pairs, inputs=(q, k, v), options=options)
+    return out.contiguous(), weights  # layers merge the heads with `view`
 
 
 def attention_forward(
@@ -86,20 +121,29 @@ def attention_forward(
     """The function that `register` gives to transformers' AttentionInterface.
 
     Takes (batch, heads, tokens, dim) tensors and returns (batch, tokens, heads, dim) with the
-    probabilities, if asked for. As in eager attention, a mask that is given settles causality
+    weights, if asked for. As in eager attention, a mask that is given settles causality
     and windows; `is_causal` and `sliding_window` speak only when there is none.
     """
     _refuse_unsupported(keywords)
     batch = key.shape[0] if query.shape[0] == 1 else query.shape[0]  # learned queries broadcast
     q, k, v = (x.expand(batch, -1, -1, -1).transpose(1, 2) for x in (query, key, value))
     # These are indexed by (row, query, key), which packing several rows into one would break.
-    per_pair = bool(output_attentions) or position_bias is not None or indices is not None
+    per_pair = position_bias is not None or indices is not None
 
     if attention_mask is None:
-        options = _implied_band(module, is_causal, sliding_window)
+        # transformers' own layers pass their window for flash-attention's sake, even where the
+        # model has chosen to mask nothing.
+        is_stock = type(module).__module__.startswith("transformers.")
+        options = _stated_band(is_causal, None if is_stock else sliding_window)
     else:
         options = _mask_options(attention_mask, q, k, need_dense=per_pair)
-    if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
+    if (
+        cu_seq_lens_q is not None
+        and cu_seq_lens_k is not None
+        and _offsets_apply(
+            cu_seq_lens_q, keywords.get(DOCUMENTS_KEYWORD), module, attention_mask, q, k
+        )
+    ):
         if batch > 1 and (per_pair or "mask" in options or "bias" in options):
             raise ValueError("cu_seq_lens_q with a dense mask or bias needs a batch of one row")
         if "align" in options or "k_starts" in options:
@@ -112,23 +156,6 @@ def attention_forward(
         selected = _selected_keys(indices, k.shape[1])
         options["mask"] = selected & options["mask"] if "mask" in options else selected
 
-    rows = q.shape[:2]
-    if "q_offsets" in options:
-        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
-    result = rapt.attention(
-        q,
-        k,
-        v,
-        scale=scaling,
-        softcap=softcap,
-        sinks=s_aux,
-        dropout=dropout,
-        deterministic=deterministic or None,
-        return_probs=bool(output_attentions),
-        **options,
-    )
-    out, probs = result if output_attentions else (result, None)
-    if probs is not None:
-        probs = probs.to(out.dtype).reshape(batch, *probs.shape[-3:])
-    # Layers merge the heads with `view`.
-    return out.reshape(*rows, *out.shape[-2:]).contiguous(), probs
+    options |= {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout}
+    options["deterministic"] = deterministic or None
+    return _attend(q, k, v, options, bool(output_attentions or current.wants_weights))

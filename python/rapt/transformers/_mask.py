@@ -15,11 +15,13 @@ from transformers.masking_utils import (
     prepare_padding_mask,
     sdpa_mask,
 )
-from transformers.utils.import_utils import is_tracing
 
+from ._documents import Documents, is_readable, offsets_of
+from ._models import current
 from ._pattern import Pattern, read_pattern
 
 Options = dict[str, Any]
+MaskFunction = Callable[..., Any]
 
 _LAYOUT_METHODS = {"size", "dim", "numel", "stride", "storage_offset", "untyped_storage"}
 _LAYOUT_METHODS |= {"_is_view", "is_conj", "is_neg", "is_floating_point", "__len__", "__hash__"}
@@ -43,11 +45,18 @@ class LazyMask(Tensor):
     options: Options
     build: Callable[[], Tensor]
     built: Tensor | None
+    has_documents: bool  # it keeps apart the documents of the model's call
 
     @staticmethod
-    def of(like: Tensor, options: Options, build: Callable[[], Tensor]) -> LazyMask:
-        mask = like.as_subclass(LazyMask)
+    def of(
+        like: Tensor, options: Options, build: Callable[[], Tensor], has_documents: bool
+    ) -> LazyMask:
+        if not torch.compiler.is_dynamo_compiling() and type(like) is not Tensor:
+            mask = _StoragelessMask.shaped(like)
+        else:
+            mask = like.as_subclass(LazyMask)
         mask.options, mask.build, mask.built = options, build, None
+        mask.has_documents = has_documents
         return mask
 
     def dense(self) -> Tensor:
@@ -57,13 +66,14 @@ class LazyMask(Tensor):
 
     def _moved(self, args: Any, kwargs: Any) -> Tensor:
         """`to`, which device maps and mixed precision call on each layer's arguments."""
-        target = self.new_full((), torch.nan).to(*args, **kwargs)
+        target = torch.full((), torch.nan, dtype=self.dtype, device=self.device).to(*args, **kwargs)
         if not target.is_floating_point() or self.built is not None:
             return self.dense().to(*args, **kwargs)
         if (target.device, target.dtype) == (self.device, self.dtype):
             return self
         options = tree_map_only(Tensor, lambda array: array.to(target.device), self.options)
-        return LazyMask.of(target.expand(self.shape), options, lambda: self.build().to(target))
+        like = target.expand(self.shape)
+        return LazyMask.of(like, options, lambda: self.build().to(target), self.has_documents)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -78,21 +88,25 @@ class LazyMask(Tensor):
             return func(*args, **kwargs)
 
 
+class _StoragelessMask(LazyMask):
+    """For torch.export and fake tensors, whose class cannot be changed to another."""
+
+    @staticmethod
+    def shaped(like: Tensor) -> LazyMask:
+        return Tensor._make_wrapper_subclass(
+            _StoragelessMask, like.shape, like.stride(), dtype=like.dtype, device=like.device
+        )
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(LazyMask, LazyMask.dense, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
 def _band(pattern: Pattern) -> Options:
     causal = pattern.right == 0
     window = (pattern.left, None if causal else pattern.right)
     return {"causal": causal, "window": None if window == (None, None) else window}
-
-
-def _document_offsets(documents: Tensor) -> Options:
-    """Every row's documents, as the sequences of one packed row."""
-    begins = torch.diff(documents, prepend=documents[:, :1] - 1).flatten() != 0
-    numbers = begins.cumsum(0) - 1
-    # A traced graph cannot count the documents, so it has room for one a token, mostly empty.
-    count = numbers.numel() if is_tracing(documents) else int(numbers[-1]) + 1
-    wanted = torch.arange(count + 1, device=documents.device)
-    offsets = torch.searchsorted(numbers, wanted, out_int32=True)
-    return {"q_offsets": offsets, "k_offsets": offsets}
 
 
 def _padding(keep: Tensor) -> Options:
@@ -101,7 +115,7 @@ def _padding(keep: Tensor) -> Options:
     ends = (keep.flip(-1).cumsum(-1) > 0).sum(-1, dtype=torch.int32)
     lengths = (ends - starts).clamp(min=0)
     full, solid = False, False
-    if not is_tracing(keep):
+    if is_readable(keep):
         full, solid = torch.stack([keep.all(), keep.sum() == lengths.sum()]).tolist()
     if full:
         return {}
@@ -135,11 +149,16 @@ def _structured_options(
 ) -> Options:
     batch, queries, keys = shape
     options = _band(pattern)
-    if pattern.documents is not None:  # transformers packs only without padding or a cache
-        return {**options, **_document_offsets(pattern.documents)}
     if attention_mask is not None:
         keep = prepare_padding_mask(attention_mask, keys, kv_offset)
-        options.update(_padding(keep[:, kv_offset : kv_offset + keys].expand(batch, -1)))
+        keep = keep[:, kv_offset : kv_offset + keys].expand(batch, -1)
+    if pattern.documents is not None:  # never with a cache that holds other tokens
+        options["q_offsets"] = options["k_offsets"] = offsets_of(pattern.documents)
+        if attention_mask is not None and not (is_readable(keep) and keep.all()):
+            options["mask"] = keep.reshape(1, 1, 1, -1)
+        return options
+    if attention_mask is not None:
+        options.update(_padding(keep))
     if pattern.chunks is not None:
         options["chunk"] = pattern.chunks[0]
     elif pattern.left is None and pattern.right is None:
@@ -151,24 +170,72 @@ def _structured_options(
     return options
 
 
+def _document_numbers(
+    documents: Documents, q_offset: int | Tensor, keys: int, device: torch.device | str
+) -> Tensor | None:
+    """Each key's document. The only other keys allowed are an empty static cache's."""
+    numbers = documents.numbers.to(device)
+    spare = keys - numbers.shape[1]
+    documents.kept_apart = True
+    if not isinstance(q_offset, Tensor) and q_offset == 0 and spare == 0:
+        return numbers
+    if not is_readable(numbers) or q_offset != 0 or spare < 0:
+        documents.refuse("its keys are not just the packed tokens; pass no cache")
+        return None
+    return torch.nn.functional.pad(numbers, (0, spare), value=-1)
+
+
+def _within_documents(
+    mask_function: MaskFunction, numbers: Tensor, has_chunks: bool
+) -> MaskFunction:
+    """Chunks count from the start of each document. Nothing else depends on where that is."""
+    tokens = torch.arange(numbers.shape[1], device=numbers.device).expand_as(numbers)
+    if has_chunks:
+        begins = torch.diff(numbers, prepend=numbers[:, :1]) != 0
+        tokens = tokens - (tokens * begins).cummax(-1).values
+
+    def keeps(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Any:
+        together = numbers[batch, query] == numbers[batch, key]
+        if has_chunks:
+            query, key = tokens[batch, query], tokens[batch, key]
+        return together & mask_function(batch, head, query, key)
+
+    return keeps
+
+
 def make_mask(
     batch_size: int,
     q_length: int,
     kv_length: int,
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
-    mask_function: Callable[..., Any] = causal_mask_function,
+    mask_function: MaskFunction = causal_mask_function,
     attention_mask: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     use_vmap: bool = False,
     allow_is_bidirectional_skip: bool = False,
     local_size: int | None = None,
+    config: object = None,
     **unused: Any,
 ) -> Tensor | None:
     """The mask function that `register` gives to transformers' AttentionMaskInterface."""
-    if allow_is_bidirectional_skip and attention_mask is None and local_size is None:
+    documents, numbers = current.documents, None
+    if documents is not None and documents.cover(config, batch_size, q_length):
+        numbers = _document_numbers(documents, q_offset, kv_length, device)
+    hides_nothing = attention_mask is None and local_size is None and numbers is None
+    if allow_is_bidirectional_skip and hides_nothing:
         return None  # cross-attention may not even have told us the number of keys
+    pattern = read_pattern(mask_function, has_overlays=use_vmap)
+    if numbers is not None:
+        has_chunks = pattern is not None and pattern.chunks is not None
+        mask_function = _within_documents(mask_function, numbers, has_chunks)
+        if pattern is None or has_chunks or kv_length != q_length:
+            pattern = None
+        else:
+            pattern.documents = (
+                numbers if pattern.documents is None else numbers + pattern.documents
+            )
     if isinstance(q_offset, Tensor):
         q_offset = q_offset.clone()  # a static cache advances its own in place
     arguments = {
@@ -182,7 +249,6 @@ def make_mask(
         "use_vmap": use_vmap,
         "device": device,
     }
-    pattern = read_pattern(mask_function, has_overlays=use_vmap)
     if pattern is None:
         options = {"mask": sdpa_mask(**arguments, allow_is_causal_skip=False)}
     else:
@@ -191,4 +257,5 @@ def make_mask(
     # Code that gets past __torch_function__ to the storage reads NaN, not a wrong mask.
     like = torch.full((), torch.nan, dtype=dtype, device=device)
     like = like.expand(batch_size, 1, q_length, kv_length)
-    return LazyMask.of(like, options, partial(eager_mask, **arguments, dtype=dtype))
+    build = partial(eager_mask, **arguments, dtype=dtype)
+    return LazyMask.of(like, options, build, has_documents=numbers is not None)
