@@ -11,7 +11,8 @@
  *     c.workspace = malloc(c.workspace_size);
  *     rapt_run(plan, &p, &c);
  *
- * Structs that start with `struct_size` grow only at the end, and zero always means "off". */
+ * Start each struct from zeros: a zero field is off, or takes its default. Structs that start with
+ * `struct_size` grow only at the end. docs/c-api.md is the guide to this header. */
 #ifndef RAPT_H
 #define RAPT_H
 
@@ -71,8 +72,8 @@ enum {
     RAPT_CHECK_INDICES = 1 << 12,     /* CPU only: a run refuses a bad index, and writes nothing */
 };
 
-/* Bits that a run sets in *rapt_problem.faults. The bad value is clamped, or its keys read as
- * zeros, so no access goes out of bounds. */
+/* Bits that a run sets in *rapt_problem.faults when an index array holds a bad value. The value is
+ * clamped, or its page reads as zeros and takes no write, so no access goes out of bounds. */
 enum {
     RAPT_FAULT_OFFSET = 1 << 0, /* offsets decrease or leave the tensor */
     RAPT_FAULT_LENGTH = 1 << 1, /* a length, start or position is negative or too large */
@@ -90,7 +91,8 @@ typedef struct rapt_tensor {
 } rapt_tensor;
 
 /* Where the sequences lie along a token axis. With nothing set, sequence b is the whole of batch
- * entry b. The arrays are in the device's memory and are read only by a run. */
+ * entry b. A sequence's slot is the tokens set aside for it. The arrays are in the device's memory
+ * and are read only by a run. */
 typedef struct rapt_sequences {
     const int32_t *offsets;     /* [batch + 1] packed: b's slot is offsets[b] to offsets[b + 1];
                                    the token axis counts all tokens, and batch strides are 0 */
@@ -137,10 +139,11 @@ typedef struct rapt_problem {
     rapt_tensor d_out, d_lse; /* inputs; d_out has q's type or fp32, d_lse is optional fp32 */
     rapt_tensor d_q, d_k, d_v, d_bias, d_sinks;
 
-    float scale;                       /* with RAPT_HAS_SCALE; any finite value */
-    float softcap;                     /* 0 is off */
-    int64_t window_left, window_right; /* with their flags: p - left <= j <= p + right */
-    int64_t chunk;                     /* floor(p / chunk) == floor(j / chunk) */
+    float scale;   /* with RAPT_HAS_SCALE; any finite value */
+    float softcap; /* positive, or 0 for none */
+    /* With their flags: p - left <= j <= p + right. A side of -1 is an offset like any other. */
+    int64_t window_left, window_right;
+    int64_t chunk; /* floor(p / chunk) == floor(j / chunk) */
     rapt_sequences queries, keys;
 
     /* (batch, query token, head, key token). Tokens are numbered as along q's and k's token axes,
@@ -165,7 +168,8 @@ typedef struct rapt_problem {
      * sequence b is at [page_table[b][t / page_size], t % page_size], and len_k is the tokens
      * that a row of the table can hold. */
     const int32_t *page_table;
-    int64_t page_table_stride, page_size;
+    int64_t page_table_stride;  /* elements from one row of the table to the next */
+    int64_t page_size;          /* tokens in a page */
     const int32_t *cache_index; /* [batch] each sequence's entry of k and v, or row of the table */
     int64_t cache_entries;      /* with cache_index: how many entries or rows there are */
     int64_t page_count;         /* with page_table: how many pages k and v hold */
@@ -174,8 +178,8 @@ typedef struct rapt_problem {
      * have q's type and need keys.lengths, which is not updated. An fp8 cache stores them divided
      * by its descale. */
     rapt_tensor k_new, v_new; /* (batch, token, KV head, dim) */
-    int64_t len_new;
-    rapt_sequences new_keys; /* only offsets and lengths apply */
+    int64_t len_new;          /* the length of their token axis */
+    rapt_sequences new_keys;  /* only offsets and lengths apply */
 
     /* Rotates the queries and the new keys. New token i takes row r + i of the tables, where r is
      * rotary_positions[b], or else the index at which it is stored. */
@@ -256,12 +260,13 @@ size_t rapt_plan_workspace(const rapt_plan *plan);
 /* The chosen kernels' names, separated by spaces. Valid as long as the plan. */
 const char *rapt_plan_kernels(const rapt_plan *plan);
 
-/* Never allocates, compiles or waits for a GPU, so a CUDA graph can capture it. When it refuses
- * its arguments, nothing has been written. */
+/* On a GPU it only enqueues work: it never allocates, compiles or waits, so a CUDA graph can
+ * capture it. On the CPU it returns the finished result, and may start Rapt's threads. When it
+ * returns RAPT_INVALID_ARGUMENT, nothing has been written. */
 rapt_status rapt_run(const rapt_plan *plan, const rapt_problem *problem,
                      const rapt_context *context);
 
-/* Needs no workspace. The first call for a pair of types on a GPU may compile. */
+/* Needs no workspace. The first call on each GPU may compile. */
 rapt_status rapt_merge(const rapt_merge_problem *problem, const rapt_context *context);
 
 rapt_status rapt_device_count(rapt_device device, int32_t *count);
