@@ -30,7 +30,7 @@ def scores(softmax_scale: float | None, softcap: float | None, deterministic: bo
     # Leaving `deterministic` unset defers to torch.use_deterministic_algorithms.
     return {
         "scale": softmax_scale,
-        "softcap": softcap or None,
+        "softcap": softcap,
         "deterministic": bool(deterministic) or None,
     }
 
