@@ -3,7 +3,7 @@
 #include "commands.h"
 #include "gpu/jit/cache.h"
 #include "gpu/jit/packs.h"
-#include "gpu/tuning/tuning.h"
+#include "tune/tune.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -47,9 +47,10 @@ static rapt_status print_cache(void) {
 }
 
 static void print_pack(void *data, const char *name, const rapt_pack *pack) {
-    (void)pack;
+    char remark[RAPT_REMARK_BYTES];
     *(bool *)data = true;
     printf("pack: %s\n", name);
+    if (rapt_pack_is_stale(pack, name, remark)) printf("  %s\n", remark);
 }
 
 static rapt_status print_packs(void) {
@@ -57,8 +58,6 @@ static rapt_status print_packs(void) {
     RAPT_TRY(rapt_packs_prepare());
     rapt_packs_visit(print_pack, &any);
     if (!any) puts("packs: none");
-    const char *foreign = rapt_packs_foreign();
-    if (foreign) printf("  %s is from another version of Rapt, so it may lack kernels\n", foreign);
     return RAPT_OK;
 }
 
@@ -66,7 +65,7 @@ static rapt_status print_tuning(void) {
     const char *path = getenv("RAPT_TUNING");
     rapt_tuning_table built_in = {0}, own = {0};
     rapt_status status = rapt_tuning_read_built_in(&built_in);
-    if (!status && path && *path) status = rapt_tuning_read(path, &own);
+    if (!status && path && *path) status = tuning_read_checked(path, &own);
     if (!status) printf("tuning: %zu built-in entries", built_in.count);
     if (!status && path && *path) printf(", %zu from %s", own.count, path);
     if (!status) putchar('\n');

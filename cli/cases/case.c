@@ -2,8 +2,11 @@
  * as types and head counts, is left to it. */
 #include "cases/case.h"
 
+#include "cases/support.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define MAX_CASES 100000
 #define MAX_NUMBERS (1 << 24)
@@ -40,6 +43,31 @@ void case_list_free(case_list *list) {
     }
     free(list->cases);
     *list = (case_list){0};
+}
+
+/* From flags: " --len-q 5 --qv" becomes "len_q=5 qv". */
+char *case_keys_text(const attention_case *c) {
+    char *text;
+    size_t size;
+    FILE *flags = open_text(&text, &size);
+    case_print_flags(flags, c);
+    fclose(flags);
+    char *end = text;
+    bool in_name = false;
+    for (const char *at = text; *at; at++) {
+        if (!strncmp(at, " --", 3)) {
+            if (end > text) *end++ = ' ';
+            in_name = true;
+            at += 2;
+        } else if (in_name && (*at == ' ' || *at == '-')) {
+            in_name = *at == '-';
+            *end++ = in_name ? '_' : '=';
+        } else if (*at != '\'') {
+            *end++ = *at;
+        }
+    }
+    *end = '\0';
+    return text;
 }
 
 int32_t number_at(number_list list, int64_t index, int32_t otherwise) {
@@ -165,7 +193,8 @@ static rapt_status settle(case_list *owner, attention_case *c) {
     RAPT_TRY(check_qualifiers(c, has_fp8));
     bool forward_only = has_fp8 || c->page || c->cache_index || c->append || c->rotary || c->qv;
     if (!c->passes) c->passes = forward_only ? PASS_FORWARD : PASS_FORWARD | PASS_BACKWARD;
-    if (!c->name[0]) {
+    c->unnamed = !c->name[0];
+    if (c->unnamed) {
         snprintf(c->name, sizeof c->name, "b%d-h%d-%dx%d-d%d%s", (int)c->batch, (int)c->heads_q,
                  (int)c->len_q, (int)c->len_k, (int)c->dim_qk,
                  c->mask == MASK_CAUSAL || c->mask == MASK_CAUSAL_TOP_LEFT ? "-causal" : "");

@@ -59,6 +59,7 @@ typedef struct attention_case {
     int64_t deterministic, invariant, any_layout, fast_accumulate;
     int64_t layout, layout_of, seed;
     double amplitude, v_mean;
+    bool unnamed; /* not a key: the name is a default one */
 } attention_case;
 
 /* Starts zeroed. */
@@ -66,6 +67,9 @@ typedef struct case_list {
     attention_case *cases;
     int64_t count, capacity;
     struct owned_numbers *numbers;
+    /* Optional: whether a row of a table will not be used, so that flags need not suit it. */
+    bool (*is_left_out)(const void *chooser, const attention_case *c);
+    const void *chooser;
 } case_list;
 
 /* case_keys.c: one key at a time. */
@@ -85,7 +89,12 @@ void case_print_keys(FILE *file);
 rapt_status case_list_add(case_list *list, const attention_case *c);
 void case_list_free(case_list *list);
 int32_t *case_list_numbers(case_list *owner, int64_t count);
+/* Its keys as in an `extra` column, without its name and group. The caller frees the text. */
+char *case_keys_text(const attention_case *c);
 int32_t number_at(number_list list, int64_t index, int32_t otherwise);
+
+/* names.c: where different cases have one default name, adds what differs after a plus sign. */
+void case_list_tell_apart(case_list *list);
 
 /* case_file.c: appends the rows of a table. `changes` is null, or key and value pairs ending in
  * null that are laid over every row. `origin` names the text in messages. */

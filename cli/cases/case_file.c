@@ -157,6 +157,22 @@ static bool holds_no_case(const table *t, const row *r) {
     return rule || header;
 }
 
+/* A row that the changes do not suit is kept as it was, if it is left out anyway. */
+static rapt_status add_changed(case_list *list, const attention_case *c,
+                               const char *const *changes) {
+    attention_case changed = *c;
+    for (; changes && *changes; changes += 2) {
+        RAPT_TRY(case_set(list, &changed, changes[0], changes[1]));
+    }
+    rapt_status status = case_list_add(list, &changed);
+    if (!status || !list->is_left_out) return status;
+    char message[RAPT_MESSAGE_BYTES];
+    rapt_message_save(message);
+    if (!case_list_add(list, c) && list->is_left_out(list->chooser, &list->cases[list->count - 1]))
+        return RAPT_OK;
+    return rapt_fail(status, "%s", message);
+}
+
 static rapt_status read_row(const table *t, char *line, const char *const *changes,
                             case_list *list) {
     row r;
@@ -183,8 +199,7 @@ static rapt_status read_row(const table *t, char *line, const char *const *chang
         }
         RAPT_TRY(case_set(list, &c, key, value));
     }
-    for (; changes && *changes; changes += 2) RAPT_TRY(case_set(list, &c, changes[0], changes[1]));
-    return case_list_add(list, &c);
+    return add_changed(list, &c, changes);
 }
 
 rapt_status case_parse_text(const char *text, size_t size, const char *origin,

@@ -1,5 +1,7 @@
 #include "cases/options.h"
 
+#include "gpu/tuning/tuning.h"
+
 #include <fnmatch.h>
 #include <math.h>
 #include <stdlib.h>
@@ -33,6 +35,8 @@ static const flag flags[] = {
     {"steps", "N", WHOLE, FOR_TUNE, AT(steps), 1, 100, "the most steps of a search (default 4)"},
     {"arch", "LIST", TEXTS, FOR_COMPILE, AT(archs), 0, 0, "such as sm_80,sm_90,gfx942"},
     {"output", "PACK", TEXT, FOR_COMPILE, AT(output), 0, 0, "the pack to write; also -o"},
+    {"from", "PACK", TEXTS, FOR_COMPILE, AT(from), 0, 0,
+     "build what this pack served, from any version of Rapt"},
     {"every-length", "", SWITCH, FOR_COMPILE, AT(every_length), 0, 0,
      "what the cases need at any batch and lengths"},
     {"match", "PATTERN", TEXT, FOR_COMPILE, AT(match), 0, 0, "only kernels whose name matches"},
@@ -126,8 +130,10 @@ static bool matches(const char *pattern, size_t length, const attention_case *c,
         length -= 4;
     }
     snprintf(glob, sizeof glob, "%.*s", (int)length, pattern);
-    return c->passes & BIT(pass) &&
-           (!fnmatch(glob, c->name, 0) || (*c->group && !fnmatch(glob, c->group, 0)));
+    char stem[CASE_TEXT];
+    snprintf(stem, sizeof stem, "%.*s", (int)strcspn(c->name, c->unnamed ? "+" : ""), c->name);
+    return c->passes & BIT(pass) && (!fnmatch(glob, c->name, 0) || !fnmatch(glob, stem, 0) ||
+                                     (*c->group && !fnmatch(glob, c->group, 0)));
 }
 
 bool is_selected(const options *o, const attention_case *c, rapt_pass pass) {
@@ -155,12 +161,32 @@ static rapt_status check_patterns(const options *o, const char *at) {
     return RAPT_OK;
 }
 
+static bool is_left_out(const void *o, const attention_case *c) {
+    return !is_selected(o, c, RAPT_FORWARD) && !is_selected(o, c, RAPT_BACKWARD);
+}
+
+/* A family that this machine lacks may refuse a case, but one that no machine has is a slip. */
+static rapt_status check_family(const char *kernels) {
+    static const char *const on_cpus[] = {"generic", "neon", "avx2", "avx512", "avx512bf16", "amx"};
+    rapt_settings settings;
+    if (rapt_settings_parse(kernels, &settings) || !*settings.family) return RAPT_OK;
+    char names[200] = "";
+    for (int i = 0; i < LENGTH_OF(on_cpus); i++) {
+        if (!strcmp(on_cpus[i], settings.family)) return RAPT_OK;
+        rapt_append(names, sizeof names, ", ", on_cpus[i]);
+    }
+    if (!rapt_family_check(settings.family)) return RAPT_OK;
+    return rapt_fail(RAPT_INVALID_ARGUMENT, "%s, and a CPU's are %s", rapt_last_error(), names);
+}
+
 static rapt_status read_cases(options *o, const char *builtin) {
+    o->cases.is_left_out = is_left_out;
+    o->cases.chooser = o;
     const char *const *changes = o->changes.items;
     for (int64_t i = 0; i < o->files.count; i++) {
         RAPT_TRY(case_read_file(o->files.items[i], changes, &o->cases));
     }
-    if (o->files.count) return RAPT_OK;
+    if (o->files.count || (o->from.count && !o->changes.count && !o->only.count)) return RAPT_OK;
     if (builtin && (!o->changes.count || o->only.count)) {
         return case_parse_text(builtin, strlen(builtin), "the built-in cases", changes, &o->cases);
     }
@@ -173,7 +199,7 @@ static rapt_status read_cases(options *o, const char *builtin) {
 
 rapt_status options_read(int argc, char **argv, int command, const char *builtin, options *o) {
     *o = (options){.timeout = 120, .steps = 4, .burst = -1, .pause = -1};
-    text_list *lists[] = {&o->files, &o->kernels, &o->only, &o->archs, &o->changes, NULL};
+    text_list *lists[] = {&o->files, &o->kernels, &o->only, &o->archs, &o->from, &o->changes, NULL};
     for (text_list **list = lists; *list; list++)
         (*list)->items = allocate(2 * argc, sizeof(char *));
     for (int at = 1; at < argc; at++) {
@@ -194,6 +220,9 @@ rapt_status options_read(int argc, char **argv, int command, const char *builtin
     if (o->burst < 0) o->burst = o->quick ? 3 : 10;
     if (o->pause < 0) o->pause = o->quick ? 5 : 25;
     RAPT_TRY(read_cases(o, builtin));
+    case_list_tell_apart(&o->cases);
+    for (int64_t i = 0; i < o->kernels.count; i++) RAPT_TRY(check_family(o->kernels.items[i]));
+    for (int64_t i = 0; i < o->cases.count; i++) RAPT_TRY(check_family(o->cases.cases[i].kernels));
     for (int64_t i = 0; i < o->only.count; i++) RAPT_TRY(check_patterns(o, o->only.items[i]));
     return RAPT_OK;
 }
@@ -204,5 +233,6 @@ void options_free(options *o) {
     free(o->kernels.items);
     free(o->only.items);
     free(o->archs.items);
+    free(o->from.items);
     free(o->changes.items);
 }

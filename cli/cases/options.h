@@ -14,7 +14,7 @@ typedef struct text_list {
 
 typedef struct options {
     case_list cases;
-    text_list files, kernels, only, archs;
+    text_list files, kernels, only, archs, from;
     text_list changes; /* keys and values from flags, in turn */
     device_name device;
     const char *output, *dump, *match;

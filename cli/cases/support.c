@@ -6,15 +6,43 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
+#include <unistd.h>
 
 #define MAX_THREADS 64
 
-void *allocate(int64_t count, size_t size) {
-    void *memory = calloc((size_t)larger(count, 1), size);
+static void *or_exit(void *memory, int64_t count, size_t size) {
     if (memory) return memory;
     fprintf(stderr, "rapt: no memory for %.3g bytes\n", (double)count * (double)size);
     exit(EXIT_FAILURE);
+}
+
+void *allocate(int64_t count, size_t size) {
+    return or_exit(calloc((size_t)larger(count, 1), size), count, size);
+}
+
+void *reallocate(void *memory, int64_t count, size_t size) {
+    return or_exit(reallocarray(memory, (size_t)larger(count, 1), size), count, size);
+}
+
+char *copy_text(const char *text) {
+    return or_exit(strdup(text), 1, strlen(text));
+}
+
+FILE *open_text(char **text, size_t *size) {
+    return or_exit(open_memstream(text, size), 1, BUFSIZ);
+}
+
+bool is_standard_output(const char *path) {
+    struct stat named, output;
+    return !stat(path, &named) && !fstat(STDOUT_FILENO, &output) && named.st_dev == output.st_dev &&
+           named.st_ino == output.st_ino && strcmp(path, "/dev/null") != 0;
+}
+
+bool holds_data(const char *path) {
+    struct stat status;
+    return !stat(path, &status) && S_ISREG(status.st_mode) && status.st_size;
 }
 
 double seconds_now(void) {

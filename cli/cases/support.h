@@ -24,6 +24,16 @@ static inline int64_t divide_up(int64_t a, int64_t b) {
 
 /* Zeroed memory. It ends the process, with a message, when there is none. */
 void *allocate(int64_t count, size_t size);
+void *reallocate(void *memory, int64_t count, size_t size);
+/* These end the process likewise. Closing the stream sets *text, which the caller frees. */
+char *copy_text(const char *text);
+FILE *open_text(char **text, size_t *size);
+
+/* Whether writing to the path would write to standard output. */
+bool is_standard_output(const char *path);
+/* Whether the path has contents that writing would destroy. A pipe or a terminal has none. */
+bool holds_data(const char *path);
+
 double seconds_now(void);
 void sleep_for(double seconds);
 

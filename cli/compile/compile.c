@@ -10,7 +10,6 @@
 #include <errno.h>
 #include <fnmatch.h>
 #include <inttypes.h>
-#include <libgen.h>
 #include <limits.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -18,38 +17,22 @@
 #include <unistd.h>
 
 static const char introduction[] =
-    "usage: rapt compile --arch LIST [-o PACK] [FILE...] [options]\n\n"
+    "usage: rapt compile --arch LIST [-o PACK] [FILE...] [options]\n"
+    "       rapt compile --from OLD_PACK [-o PACK] [FILE...] [options]\n\n"
     "Builds the kernels that files of cases, or one case given by flags, need. With neither, it\n"
     "builds the common variants: fp16 and bf16, head dims 64, 128 and 256, forward, backward and\n"
     "decoding, dense, packed and paged, with every band mask and at every length. No GPU is\n"
     "needed. Load the pack with RAPT_PACKS or rapt_pack_load.\n\n"
     "  rapt compile --arch sm_80,sm_90 -o common.pack\n"
-    "  rapt compile --arch gfx942 --dim 96 --causal --every-length -o model.pack\n";
+    "  rapt compile --arch gfx942 --dim 96 --causal --every-length -o model.pack\n"
+    "  rapt compile --from old.pack -o new.pack\n";
 
 typedef struct work {
     const options *o;
     kernel_list list;
-    rapt_tuning_table tuning;
+    char *requests;
     atomic_int_least64_t finished, failed, flawed;
 } work;
-
-static rapt_status want_cases(work *w, const rapt_build *build) {
-    const options *o = w->o;
-    bool common = !o->files.count && (!o->changes.count || o->only.count);
-    for (int64_t i = 0; i < 2 * o->cases.count; i++) {
-        const attention_case *c = &o->cases.cases[i / 2];
-        rapt_pass pass = (rapt_pass)(i % 2);
-        for (int64_t k = 0; k < larger(o->kernels.count, 1) && is_selected(o, c, pass); k++) {
-            const char *kernels = o->kernels.count ? o->kernels.items[k] : NULL;
-            rapt_status status = want_case(&w->list, build, c, pass, kernels,
-                                           common || o->every_length ? &w->tuning : NULL);
-            if (status == RAPT_OK) continue;
-            return rapt_fail(status, "%s (%s): %s", c->name,
-                             pass == RAPT_FORWARD ? "forward" : "backward", rapt_last_error());
-        }
-    }
-    return want_merge(&w->list, build);
-}
 
 static rapt_status keep_matching(kernel_list *list, const char *pattern) {
     int64_t kept = 0;
@@ -65,49 +48,33 @@ static rapt_status keep_matching(kernel_list *list, const char *pattern) {
 }
 
 static rapt_status find_kernels(work *w) {
-    static const char separators[] = ",; ";
     const options *o = w->o;
     RAPT_REQUIRE(o->output || o->dump || o->strict || o->list,
                  "name a pack with -o, or give --strict, --dump or --list");
     RAPT_REQUIRE(!o->verbose || o->list, "--verbose needs --list");
     RAPT_REQUIRE(!o->list || !(o->output || o->dump || o->strict),
                  "--list compiles nothing, so it excludes -o, --strict and --dump");
-    RAPT_TRY(rapt_tuning_read_built_in(&w->tuning));
+    RAPT_TRY(rapt_tuning_read_built_in(&w->list.tuning));
     const char *own_tuning = rapt_variable("RAPT_TUNING");
-    if (own_tuning) RAPT_TRY(rapt_tuning_read(own_tuning, &w->tuning));
-    for (int64_t i = 0; i < o->archs.count; i++) {
-        for (const char *at = o->archs.items[i]; *(at += strspn(at, separators));) {
-            char name[64];
-            size_t length = strcspn(at, separators);
-            snprintf(name, sizeof name, "%.*s", (int)length, at);
-            at += length;
-            rapt_build build;
-            RAPT_TRY(rapt_build_parse(name, &build));
-            RAPT_TRY(want_cases(w, &build));
-        }
-    }
-    RAPT_REQUIRE(w->list.count, "name the architectures, as in --arch sm_90,gfx942");
+    if (own_tuning) RAPT_TRY(rapt_tuning_read(own_tuning, &w->list.tuning));
+    RAPT_TRY(requests_of_options(o, &w->requests));
+    RAPT_TRY(want_requests(&w->list, w->requests, !o->list));
+    RAPT_REQUIRE(w->list.count, "there is nothing to build");
     return o->match ? keep_matching(&w->list, o->match) : RAPT_OK;
-}
-
-static rapt_status check_folder(const char *folder, const char *what) {
-    if (access(folder, W_OK | X_OK) == 0) return RAPT_OK;
-    return rapt_fail(RAPT_FILE_ERROR, "cannot write %s in %s: %s", what, folder, strerror(errno));
 }
 
 /* Only a pack is overwritten, so that `-o cases.tsv` loses nothing. */
 static rapt_status check_output(const char *path) {
-    FILE *old = fopen(path, "rb");
+    RAPT_REQUIRE(!is_standard_output(path), "%s gets the report, so the pack needs another file",
+                 path);
+    FILE *old = holds_data(path) ? fopen(path, "rb") : NULL;
     if (old) {
         char magic[sizeof RAPT_PACK_MAGIC] = "";
-        bool empty = !fread(magic, 1, sizeof magic - 1, old) && !ferror(old);
+        bool is_pack = fread(magic, 1, sizeof magic - 1, old) && !strcmp(magic, RAPT_PACK_MAGIC);
         fclose(old);
-        RAPT_REQUIRE(empty || !strcmp(magic, RAPT_PACK_MAGIC),
-                     "%s exists and is not a pack, so it is left alone", path);
+        RAPT_REQUIRE(is_pack, "%s exists and is not a pack, so it is left alone", path);
     }
-    char copy[PATH_MAX];
-    snprintf(copy, sizeof copy, "%s", path);
-    return check_folder(dirname(copy), "the pack");
+    return rapt_file_check_savable(path);
 }
 
 /* What would otherwise fail only after minutes of compiling. */
@@ -121,7 +88,8 @@ static rapt_status check_means(const work *w) {
     char folder[PATH_MAX];
     snprintf(folder, sizeof folder, "%s/", w->o->dump);
     rapt_make_parents(folder);
-    return check_folder(folder, "the dump");
+    if (access(folder, W_OK | X_OK) == 0) return RAPT_OK;
+    return rapt_fail(RAPT_FILE_ERROR, "cannot write the dump in %s: %s", folder, strerror(errno));
 }
 
 static rapt_status dump(const work *w, const wanted_kernel *kernel) {
@@ -144,24 +112,24 @@ static rapt_status dump(const work *w, const wanted_kernel *kernel) {
     for (int i = 0; i < recipe->option_count; i++) end += sprintf(end, " %s", recipe->options[i]);
     end += sprintf(end, "\n%s", report);
     snprintf(path, sizeof path, "%s.txt", stem);
-    rapt_status status = rapt_file_replace(AT_FDCWD, path, text, (size_t)(end - text), 0666);
+    rapt_status status = rapt_file_save(path, text, (size_t)(end - text));
     free(text);
     if (status != RAPT_OK || !binary->code) return status;
     snprintf(path, sizeof path, "%s.%s", stem, recipe->device == RAPT_CUDA ? "cubin" : "hsaco");
-    return rapt_file_replace(AT_FDCWD, path, binary->code, binary->size, 0666);
+    return rapt_file_save(path, binary->code, binary->size);
 }
 
 static void print_row(work *w, const wanted_kernel *kernel, double seconds) {
     const rapt_recipe *recipe = &kernel->recipe;
     rapt_usage usage = rapt_compiler_of(recipe->device)->usage(kernel->binary.report);
+    bool slowed = kernel->binary.slowed;
     /* A report that cannot be read must not pass for a clean one. */
-    w->flawed += usage.spilled_bytes || usage.slowed || !usage.registers;
+    w->flawed += usage.spilled_bytes || slowed || !usage.registers;
     printf("%4" PRId64 "/%-4" PRId64 " %-8s %9d %7d %6d %7d %8zu %7.1f  %s%s%s\n",
            (int64_t)++w->finished, w->list.count, recipe->arch, usage.registers,
            usage.spilled_bytes, usage.stack_bytes, kernel->shared_bytes, kernel->binary.size,
-           seconds, recipe->name, usage.spilled_bytes ? "  SPILLS" : "",
-           usage.slowed ? "  SLOWED" : "");
-    const char *warning = usage.slowed ? strstr(kernel->binary.report, "(C75") : NULL;
+           seconds, recipe->name, usage.spilled_bytes ? "  SPILLS" : "", slowed ? "  SLOWED" : "");
+    const char *warning = slowed ? strstr(kernel->binary.report, RAPT_PTXAS_SLOWED) : NULL;
     if (warning) printf("          %.*s\n", (int)strcspn(warning, "\n"), warning);
     fflush(stdout);
 }
@@ -183,15 +151,18 @@ static void compile_range(void *data, int64_t begin, int64_t end) {
     }
 }
 
-static rapt_status write_pack(const kernel_list *list, const char *path) {
-    rapt_pack_item *items = allocate(list->count, sizeof *items);
+static rapt_status write_pack(const kernel_list *list, char *requests, const char *path) {
+    static const rapt_recipe label = {.name = "the list of cases"};
+    const rapt_binary cases = {.code = requests, .size = strlen(requests)};
+    rapt_pack_item *items = allocate(list->count + 1, sizeof *items);
+    items[list->count] = (rapt_pack_item){RAPT_PACK_CASES_KEY, &label, &cases};
     for (int64_t i = 0; i < list->count; i++) {
         const wanted_kernel *kernel = &list->kernels[i];
         items[i] = (rapt_pack_item){kernel->recipe.key, &kernel->recipe, &kernel->binary};
     }
     rapt_pack *pack = NULL;
-    rapt_status status = rapt_pack_build(items, (size_t)list->count, &pack);
-    if (status == RAPT_OK) status = rapt_file_replace(AT_FDCWD, path, pack, pack->size, 0666);
+    rapt_status status = rapt_pack_build(items, (size_t)list->count + 1, &pack);
+    if (status == RAPT_OK) status = rapt_file_save(path, pack, pack->size);
     if (status == RAPT_OK) {
         printf("wrote %s: %" PRId64 " kernels, %.1f MB\n", path, list->count, pack->size * 1e-6);
     }
@@ -223,7 +194,7 @@ static rapt_status compile_all(work *w) {
                          "assembler or have no report, which --strict forbids",
                          (int64_t)w->flawed, w->list.count);
     }
-    return o->output ? write_pack(&w->list, o->output) : RAPT_OK;
+    return o->output ? write_pack(&w->list, w->requests, o->output) : RAPT_OK;
 }
 
 int compile_command(int argc, char **argv) {
@@ -240,7 +211,7 @@ int compile_command(int argc, char **argv) {
     }
     if (result != EXIT_SUCCESS) fprintf(stderr, "rapt compile: %s\n", rapt_last_error());
     kernel_list_free(&w.list);
-    rapt_tuning_free(&w.tuning);
+    free(w.requests);
     options_free(&o);
     free(common);
     return result;

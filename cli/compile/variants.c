@@ -10,6 +10,7 @@
 #include <string.h>
 
 #define MOST_PROCESSORS 320
+#define MOST_DECODED_QUERIES 16
 
 typedef struct named_keys {
     const char *name, *keys;
@@ -33,6 +34,12 @@ static const named_keys common_layouts[] = {
     {"paged16", "page=16 lengths_k=1024"},
     {"paged256", "page=256 lengths_k=1024 lens_q=1024"},
 };
+
+/* What SCOPE_KIND adds to a case without pages, and to one with them. */
+static const char *const kind_layouts[2][4] = {
+    {"", "lens=1024", "lengths_k=1000", "starts_k=1"},
+    {"", "page=256 lengths_k=1000", "lens_q=1024 lengths_k=1000", "page=1"}};
+static const int kind_groups[] = {1, 3, 8, 32};
 
 static const int swept_batches[] = {1, 16, 256};
 static const int swept_queries[] = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 32768};
@@ -84,13 +91,11 @@ static rapt_status want(kernel_list *list, const rapt_build *build, const rapt_v
     }
     if (list->count == list->capacity) {
         list->capacity = 2 * list->capacity + 64;
-        wanted_kernel *kernels = allocate(list->capacity, sizeof *kernels);
-        if (list->count) memcpy(kernels, list->kernels, (size_t)list->count * sizeof *kernels);
-        free(list->kernels);
-        list->kernels = kernels;
+        list->kernels = reallocate(list->kernels, list->capacity, sizeof *list->kernels);
     }
     wanted_kernel *kernel = &list->kernels[list->count];
     RAPT_TRY(rapt_recipe_make(variant, build->target.device, build->arch, &kernel->recipe));
+    kernel->binary = (rapt_binary){0};
     kernel->identity = identity;
     kernel->shared_bytes = variant->shared_bytes;
     list->count++;
@@ -133,12 +138,14 @@ static int64_t resize(rapt_sequences *sequences, int64_t batch, int64_t length) 
 
 /* Strides stay as they are: a choice depends only on their kind. */
 static rapt_status want_every_size(kernel_list *list, const rapt_build *build, rapt_problem p,
-                                   rapt_pass pass, rapt_settings settings) {
+                                   rapt_pass pass, rapt_settings settings, int least_queries,
+                                   int most_queries) {
     int64_t sizes = LENGTH_OF(swept_batches) * LENGTH_OF(swept_queries) * LENGTH_OF(swept_keys);
     for (int64_t size = 0; size < sizes; size++) {
         int64_t rest = size;
         p.batch = PICK(swept_batches, rest);
         int queries = PICK(swept_queries, rest), keys = PICK(swept_keys, rest);
+        if (queries < least_queries || queries > most_queries) continue;
         p.len_q = resize(&p.queries, p.batch, queries);
         p.len_k = resize(&p.keys, p.batch, keys ? keys : queries);
         RAPT_TRY(want_problem(list, build, &p, pass, settings));
@@ -154,8 +161,8 @@ static int64_t corner(const rapt_tuning_entry *entry, int column, int64_t high) 
 
 /* An entry's class may lie between the swept sizes, so its corners are visited too. */
 static rapt_status want_tuned_sizes(kernel_list *list, const rapt_build *build, rapt_problem p,
-                                    rapt_pass pass, rapt_settings settings,
-                                    const rapt_tuning_table *table) {
+                                    rapt_pass pass, rapt_settings settings) {
+    const rapt_tuning_table *table = &list->tuning;
     rapt_tuning_entry own = rapt_tuning_class(build->target.arch, &p, pass);
     p.heads_q /= p.heads_kv;
     p.heads_kv = 1;
@@ -177,18 +184,68 @@ static rapt_status want_tuned_sizes(kernel_list *list, const rapt_build *build, 
     return RAPT_OK;
 }
 
-rapt_status want_case(kernel_list *list, const rapt_build *build, const attention_case *c,
-                      rapt_pass pass, const char *kernels, const rapt_tuning_table *sweep) {
+static rapt_status want_pass(kernel_list *list, const rapt_build *build, const request *r,
+                             const attention_case *c, rapt_pass pass, bool decodes) {
     rapt_problem given, problem;
     rapt_settings settings;
     RAPT_TRY(case_problem(c, build->target.device, pass, &given));
     RAPT_TRY(rapt_problem_read(&given, pass, RAPT_PLANNING, &problem));
-    if (!kernels) kernels = given.kernels ? given.kernels : rapt_variable("RAPT_KERNELS");
-    RAPT_TRY(rapt_settings_parse(kernels, &settings));
-    if (!sweep) return want_every_card(list, build, &problem, pass, settings);
-    RAPT_TRY(want_problem(list, build, &problem, pass, settings));
-    RAPT_TRY(want_every_size(list, build, problem, pass, settings));
-    return want_tuned_sizes(list, build, problem, pass, settings, sweep);
+    RAPT_TRY(rapt_settings_parse(r->settings, &settings));
+    if (r->scope == SCOPE_CASE) return want_every_card(list, build, &problem, pass, settings);
+    if (r->scope != SCOPE_KIND) RAPT_TRY(want_problem(list, build, &problem, pass, settings));
+    if (r->scope == SCOPE_KERNEL) return RAPT_OK;
+
+    /* A kind of prefill brings no kernels for decoding, nor the other way round. */
+    bool one_side = r->scope == SCOPE_KIND && pass == RAPT_FORWARD && (decodes || !*r->settings);
+    RAPT_TRY(want_every_size(list, build, problem, pass, settings,
+                             one_side && !decodes ? MOST_DECODED_QUERIES + 1 : 0,
+                             one_side && decodes ? MOST_DECODED_QUERIES : INT32_MAX));
+    return one_side && decodes ? RAPT_OK : want_tuned_sizes(list, build, problem, pass, settings);
+}
+
+static rapt_status want_case(kernel_list *list, const rapt_build *build, const request *r,
+                             const char *more_keys) {
+    case_list cases = {0};
+    attention_case c;
+    case_init(&c);
+    rapt_status status = case_set(&cases, &c, "extra", r->keys);
+    bool decodes = c.len_q == 1;
+    if (!status) status = case_set(&cases, &c, "extra", more_keys);
+    if (!status) status = case_list_add(&cases, &c);
+    for (rapt_pass pass = RAPT_FORWARD; !status && pass <= RAPT_BACKWARD; pass++) {
+        if (!(cases.cases->passes & BIT(pass))) continue;
+        status = want_pass(list, build, r, cases.cases, pass, decodes);
+        if (status) {
+            rapt_fail(status, "%s (%s): %s", r->name, pass == RAPT_FORWARD ? "forward" : "backward",
+                      rapt_last_error());
+        }
+    }
+    case_list_free(&cases);
+    return status;
+}
+
+/* Some of the combinations may be refused, such as packed keys with pages. */
+static rapt_status want_kind(kernel_list *list, const rapt_build *build, const request *r) {
+    const char *const *layouts = kind_layouts[strstr(r->keys, "page=") != NULL];
+    int64_t count = LENGTH_OF(kind_groups) * LENGTH_OF(common_masks) * LENGTH_OF(*kind_layouts);
+    rapt_status outcome = RAPT_UNSUPPORTED;
+    for (int64_t number = 0; number < count; number++) {
+        char keys[200];
+        int64_t rest = number;
+        int group = PICK(kind_groups, rest);
+        const char *mask = PICK(common_masks, rest).keys;
+        snprintf(keys, sizeof keys, "heads_kv=4 heads_q=%d %s %s", 4 * group, mask, layouts[rest]);
+        rapt_status status = want_case(list, build, r, keys);
+        if (outcome != RAPT_OK) outcome = status;
+    }
+    return outcome;
+}
+
+rapt_status want_request(kernel_list *list, const rapt_build *build, const request *r) {
+    rapt_status status =
+        r->scope == SCOPE_KIND ? want_kind(list, build, r) : want_case(list, build, r, "");
+    /* Settings that were read from a kernel's name are a guess. */
+    return r->scope >= SCOPE_KIND && *r->settings ? RAPT_OK : status;
 }
 
 rapt_status want_merge(kernel_list *list, const rapt_build *build) {
@@ -200,5 +257,6 @@ rapt_status want_merge(kernel_list *list, const rapt_build *build) {
 void kernel_list_free(kernel_list *list) {
     for (int64_t i = 0; i < list->count; i++) rapt_binary_free(&list->kernels[i].binary);
     free(list->kernels);
+    rapt_tuning_free(&list->tuning);
     *list = (kernel_list){0};
 }

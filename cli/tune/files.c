@@ -91,27 +91,25 @@ static rapt_status prune(rapt_tuning_table *table) {
 
 static rapt_status work(char verb, char **files, int count, const char *output,
                         rapt_tuning_table *table) {
-    for (int i = 0; i < count; i++) RAPT_TRY(rapt_tuning_read(files[i], table));
+    for (int i = 0; i < count; i++) RAPT_TRY(tuning_read_checked(files[i], table));
     if (!count) RAPT_TRY(rapt_tuning_read_built_in(table));
     if (verb == 's') {
         show(table);
         return RAPT_OK;
     }
     /* Only a tuning file is replaced, so that a slip of -o destroys nothing else. */
-    FILE *existing = fopen(output, "r");
-    if (existing) {
-        bool empty = fgetc(existing) == EOF;
-        fclose(existing);
+    if (holds_data(output)) {
         rapt_tuning_table old = {0};
-        rapt_status status = empty ? RAPT_OK : rapt_tuning_read(output, &old);
+        rapt_status status = rapt_tuning_read(output, &old);
         rapt_tuning_free(&old);
         RAPT_TRY(status);
     }
     size_t before = table->count;
     if (verb == 'p') RAPT_TRY(prune(table));
+    FILE *report = is_standard_output(output) ? stderr : stdout;
     RAPT_TRY(rapt_tuning_write(output, table));
-    printf("%s: %zu entries", output, table->count);
-    printf(verb == 'p' ? ", %zu dropped\n" : "\n", before - table->count);
+    fprintf(report, "%s: %zu entries", output, table->count);
+    fprintf(report, verb == 'p' ? ", %zu dropped\n" : "\n", before - table->count);
     return RAPT_OK;
 }
 

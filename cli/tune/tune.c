@@ -2,14 +2,13 @@
 #include "tune/tune.h"
 
 #include "commands.h"
+#include "core/files.h"
 #include "core/validate.h"
 #include "gpu/base/architectures.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-
-#include <unistd.h>
 
 #define SEARCHES_AT_ONCE 6
 
@@ -129,9 +128,9 @@ static bool step(tuner *me) {
 /* The file is read again first, in case another tuner or an editor has changed it. */
 static rapt_status record(tuner *me, const rapt_tuning_entry *entry) {
     const char *path = me->options->output;
-    if (!access(path, F_OK)) RAPT_TRY(rapt_tuning_read(path, &me->table));
+    if (holds_data(path)) RAPT_TRY(rapt_tuning_read(path, &me->table));
     if (entry) RAPT_TRY(rapt_tuning_put(&me->table, entry));
-    return entry || access(path, F_OK) ? rapt_tuning_write(path, &me->table) : RAPT_OK;
+    return entry || !holds_data(path) ? rapt_tuning_write(path, &me->table) : RAPT_OK;
 }
 
 static rapt_status conclude(tuner *me, search *s, const trial *model, const trial *best) {
@@ -192,11 +191,15 @@ static bool finish_settled(tuner *me) {
 static rapt_status check_options(tuner *me) {
     const options *o = me->options;
     RAPT_REQUIRE(o->output, "give -o FILE, the tuning file to add to");
+    RAPT_REQUIRE(!is_standard_output(o->output), "%s gets the report, so -o needs another file",
+                 o->output);
+    RAPT_TRY(rapt_file_check_savable(o->output));
     RAPT_REQUIRE(o->kernels.count < 2, "--kernels fixes settings, so give it at most once");
     for (int64_t i = 0; i < 2 * o->cases.count; i++) {
         const attention_case *c = &o->cases.cases[i / 2];
+        if (!is_selected(o, c, (rapt_pass)(i % 2))) continue;
         RAPT_REQUIRE(!*c->kernels, "%s has kernels of its own; give --kernels instead", c->name);
-        me->total += is_selected(o, c, (rapt_pass)(i % 2));
+        me->total++;
     }
     return rapt_settings_parse(o->kernels.count ? o->kernels.items[0] : "", &me->fixed);
 }

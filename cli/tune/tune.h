@@ -42,6 +42,9 @@ rapt_settings search_baseline(const search *s);
 void settings_text(const rapt_settings *settings, char *text, size_t size);
 
 /* tune_files.c: `rapt tune show`, `merge` and `prune`. */
+/* As rapt_tuning_read, but it also fails on a setting that the entry's family does not have. */
+rapt_status tuning_read_checked(const char *path, rapt_tuning_table *table);
+
 bool is_tuning_file_command(const char *word);
 int tuning_file_command(int argc, char **argv);
 

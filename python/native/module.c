@@ -165,8 +165,9 @@ static void log_line(void *unused, const char *line) {
     PyGILState_STATE state = PyGILState_Ensure();
     PyObject *logging = PyImport_ImportModule("logging");
     PyObject *logger = logging ? PyObject_CallMethod(logging, "getLogger", "s", "rapt") : NULL;
+    const char *level = strncmp(line, "warning: ", strlen("warning: ")) ? "info" : "warning";
     PyObject *done =
-        logger ? PyObject_CallMethod(logger, "info", "sN", "%s", PyUnicode_DecodeFSDefault(line))
+        logger ? PyObject_CallMethod(logger, level, "sN", "%s", PyUnicode_DecodeFSDefault(line))
                : NULL;
     if (!done) PyErr_WriteUnraisable(NULL);
     Py_XDECREF(done);

@@ -18,6 +18,12 @@ rapt_status rapt_file_read(int folder, const char *name, size_t limit, char **da
 rapt_status rapt_file_replace(int folder, const char *name, const void *data, size_t size,
                               mode_t mode);
 
+/* The same for a file that a user named. A symbolic link is followed, an existing file keeps its
+ * permissions, and a pipe or a device is simply written to. */
+rapt_status rapt_file_save(const char *path, const void *data, size_t size);
+/* Fails where saving is sure to, so that work is not done in vain. */
+rapt_status rapt_file_check_savable(const char *path);
+
 /* Makes the missing folders above a path, private to the user. Using the path shows a failure. */
 void rapt_make_parents(char *path);
 

@@ -32,7 +32,7 @@ static bool all_in_packs(const rapt_card *card, const rapt_build *build,
     return true;
 }
 
-/* Takes the first build whose kernels are all in the packs, or else the card's own. */
+/* Takes the first build whose kernels are all in the packs, or else the one to compile. */
 static rapt_status select_build(const rapt_plan *plan, rapt_settings *settings, gpu_plan *state,
                                 rapt_build *chosen) {
     rapt_build builds[RAPT_MAX_BUILDS];
@@ -49,7 +49,7 @@ static rapt_status select_build(const rapt_plan *plan, rapt_settings *settings, 
             return RAPT_OK;
         }
     }
-    *chosen = builds[0];
+    *chosen = *rapt_compilable_build(builds, build_count);
     return rapt_select(&chosen->target, &plan->problem, plan->pass, settings, selection);
 }
 
@@ -150,8 +150,8 @@ static rapt_status load_merge_kernel(rapt_card *card) {
     rapt_build builds[RAPT_MAX_BUILDS];
     int build_count = rapt_builds_for(&card->target, builds);
     for (int i = 0;; i++) {
-        /* After the last relative comes the card's own build again, this time to compile. */
-        const rapt_build *build = &builds[i % build_count];
+        const rapt_build *build =
+            i < build_count ? &builds[i] : rapt_compilable_build(builds, build_count);
         rapt_variant variant = {0};
         const rapt_variant *variants[] = {&variant};
         rapt_merge_variant(&build->target, &variant);

@@ -42,20 +42,15 @@ static rapt_status check_dims(const rapt_problem *p, rapt_pass pass) {
 
 static rapt_status named_family(const rapt_choice *choice, const rapt_problem *problem,
                                 const char *name, const rapt_family **found) {
-    char names[128] = "";
-    for (const rapt_family *const *family = rapt_families; *family; family++) {
-        rapt_append(names, sizeof names, ", ", (*family)->name);
-        if (strcmp((*family)->name, name) != 0) continue;
-        char refusal[RAPT_REASON_BYTES];
-        *found = *family;
-        if (!rapt_family_refuses(*family, &choice->target, problem, choice->pass, refusal))
-            return RAPT_OK;
-        return rapt_fail(RAPT_UNSUPPORTED,
-                         "kernels sets family=%s, which cannot run this on %s: %s", name,
-                         choice->target.arch, refusal);
-    }
-    return rapt_fail(RAPT_INVALID_ARGUMENT, "kernels sets family=%s, but a GPU's families are %s",
-                     name, names);
+    RAPT_TRY(rapt_family_check(name));
+    const rapt_family *const *family = rapt_families;
+    while (strcmp((*family)->name, name) != 0) family++;
+    char refusal[RAPT_REASON_BYTES];
+    *found = *family;
+    if (!rapt_family_refuses(*family, &choice->target, problem, choice->pass, refusal))
+        return RAPT_OK;
+    return rapt_fail(RAPT_UNSUPPORTED, "kernels sets family=%s, which cannot run this on %s: %s",
+                     name, choice->target.arch, refusal);
 }
 
 /* The first that can run the problem and does not defer, or else the last that can. */

@@ -14,9 +14,6 @@ typedef struct rapt_selection {
     size_t rest_offset, side_offset, workspace; /* the main workspace comes first */
 } rapt_selection;
 
-/* In order of preference, ending with null. */
-extern const rapt_family *const rapt_families[];
-
 /* The features that the family and the side passes take between them. */
 rapt_features rapt_family_features(const rapt_family *family, const rapt_target *target,
                                    rapt_pass pass);

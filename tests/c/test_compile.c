@@ -1,7 +1,9 @@
 /* `rapt compile`, and that its packs serve plans. */
 #include "harness.h"
 
+#include <sys/stat.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 static char output[1 << 18];
 
@@ -56,6 +58,7 @@ static rapt_problem random_common_problem(rapt_pass pass) {
     if (layout == 1) p.queries.offsets = p.keys.offsets = words;
     if (layout >= 2) p.keys.lengths = words;
     if (layout == 3) p.page_table = words, p.page_size = 16 << next_random(5), p.page_count = 99;
+    p.page_table_stride = p.page_table ? p.len_k : 0;
     rapt_type type = next_random(2) ? RAPT_F16 : RAPT_BF16;
     rapt_tensor *tensors[] = {&p.q, &p.out, &p.d_out, &p.d_q, &p.k, &p.v, &p.d_k, &p.d_v, &p.stats};
     for (size_t i = 0; i < COUNT(tensors); i++) {
@@ -81,24 +84,77 @@ TEST(the_common_pack_serves_every_common_problem) {
     }
 }
 
+static void assert_same_file(const char *path, const char *other) {
+    size_t sizes[2];
+    char *first = read_file(path, &sizes[0]), *second = read_file(other, &sizes[1]);
+    assert_int_equal(sizes[0], sizes[1]);
+    assert_memory_equal(first, second, sizes[0]);
+    free(first);
+    free(second);
+}
+
 TEST(a_file_of_cases_gives_just_their_kernels) {
     write_text("cases.csv",
                "dtype,heads_q,len_q,dim_qk,mask,extra\nbf16,4,300,64,causal,softcap=9\n");
     assert_exits("--arch 9.0 --arch gfx942 cases.csv -o first.pack --dump a/b", 0, "gfx942");
     assert_true(find_files("a/b/*.sm_90a.cubin", NULL) && find_files("a/b/*.gfx942.hsaco", NULL));
     assert_exits("--arch 9.0 --arch gfx942 cases.csv -o second.pack --jobs 1", 0, "wrote");
-    size_t sizes[2];
-    char *first = read_file("first.pack", &sizes[0]), *second = read_file("second.pack", &sizes[1]);
-    assert_int_equal(sizes[0], sizes[1]);
-    assert_memory_equal(first, second, sizes[0]);
-    free(first);
-    free(second);
+    assert_same_file("first.pack", "second.pack");
 
     use_only("first.pack");
     rapt_problem p = plain_problem(RAPT_CUDA, 1, 300);
     assert_fails(plan_and_run(&p, RAPT_FORWARD), RAPT_NO_COMPILER, "no pack has");
     p.softcap = 30;
     assert_ok(plan_and_run(&p, RAPT_FORWARD));
+}
+
+TEST(a_pack_is_rebuilt_from_its_own_list_of_cases) {
+    write_text("cases.csv", "name,len_q,extra\n"
+                            "it's --odd,300,lens=100/200 scale=-0.5 kernels=family=portable\n"
+                            "cache,1,len_k=512 page=16 append=1 rotary=32\n"
+                            "left out,300,softcap=9\n");
+    assert_exits("--arch sm_90,gfx942 cases.csv --only 'it*:bwd,cache' -o old.pack", 0, "wrote");
+    assert_int_equal(remove("cases.csv"), 0);
+    setenv("RAPT_KERNELS", "family=portable", 1); /* which the old pack was not made under */
+    assert_exits("--from old.pack -o new.pack", 0, "wrote");
+    assert_same_file("old.pack", "new.pack");
+    assert_exits("--from new.pack -o new.pack", 0, "wrote");
+    assert_same_file("old.pack", "new.pack");
+}
+
+TEST(from_takes_other_architectures_and_more_cases) {
+    assert_exits("--arch sm_90,sm_80 --len 300 --passes fwd -o old.pack", 0, "wrote");
+    assert_exits("--from old.pack --arch sm_90,gfx942 --list", 0, "gfx942   portable-fwd");
+    assert_true(strstr(output, "hopper_forward") && !strstr(output, "sm_80"));
+    assert_exits("--from old.pack --dim 32 --passes bwd --list", 0, "sm_80    portable-bwd");
+    assert_holds(output, "hopper_forward");
+    assert_exits("--from old.pack --every-length --list", 2, "cases given beside --from");
+    assert_exits("--from absent.pack --list", 2, "cannot read absent.pack");
+    write_text("notes.txt", "mine");
+    assert_exits("--from notes.txt --list", 2, "notes.txt is not a pack");
+}
+
+TEST(a_pack_for_a_card_that_nvrtc_does_not_know_holds_a_relatives_code) {
+    setenv("STAND_IN_OLD_NVRTC", "1", 1);
+    assert_exits("--arch sm_110 --len 300 -o a.pack", 1, "cannot compile for sm_110");
+    assert_exits("--arch sm_121 --len 300 -o a.pack", 0, "so it gets code for sm_120");
+    stand_in.cards[0] = "sm_121";
+    use_only("a.pack");
+    rapt_problem p = plain_problem(RAPT_CUDA, 1, 300);
+    p.flags = 0;
+    assert_ok(plan_and_run(&p, RAPT_FORWARD));
+}
+
+TEST(a_pack_is_saved_through_a_link_and_keeps_its_mode) {
+    struct stat status;
+    assert_int_equal(symlink("real.pack", "link.pack"), 0);
+    assert_exits("--arch sm_90 --len 9 -o link.pack", 0, "wrote");
+    assert_int_equal(chmod("real.pack", 0660), 0);
+    assert_exits("--arch sm_80 --len 9 -o link.pack", 0, "wrote");
+    assert_exits("--from real.pack --list", 0, "sm_80");
+    assert_true(lstat("real.pack", &status) == 0 && status.st_mode == (S_IFREG | 0660));
+    assert_exits("--arch sm_80 --len 9 -o /dev/stdout", 1, "the pack needs another file");
+    assert_exits("--arch sm_80 --len 9 -o /dev/null", 0, "wrote");
 }
 
 TEST(settings_need_suit_only_some_cards) {
@@ -149,7 +205,7 @@ TEST(mistakes_are_named_and_nothing_is_lost) {
     assert_exits("--len 9 --arch sm_90 --list --match 'x*'", 2, "matches no kernel");
     assert_exits("--len 9 --arch sm_90 --list --kernels x=1", 2, "has no such setting");
     assert_exits("--len 9 --arch sm_90 --list --dim 600", 2, "dim_qk is 600");
-    assert_exits("--len 9 --arch sm_90 -o absent/a.pack", 1, "cannot write the pack in absent");
+    assert_exits("--len 9 --arch sm_90 -o absent/a.pack", 1, "cannot write absent/a.pack");
     assert_exits("--len 9 --arch sm_90 -o notes.txt", 1, "is not a pack");
     setenv("STAND_IN_CLANG_ERROR", "planted", 1);
     assert_exits("--len 9 --arch sm_90,gfx942 -o a.pack", 1, "error: planted");

@@ -45,6 +45,7 @@ TEST(each_card_takes_its_nearest_code_with_no_compiler) {
     const char *const rows[][2] = {
         {"sm_80", "sm_80"},
         {"sm_86", "sm_86"},
+        {"sm_87", NULL},
         {"sm_89", "sm_86"},
         {"sm_90", "sm_90"},
         {"sm_121", "sm_120"},
@@ -72,6 +73,66 @@ TEST(what_a_relatives_pack_lacks_is_compiled_for_the_card) {
     p.softcap = 30;
     assert_ok(plan_and_run(&p, RAPT_FORWARD));
     assert_string_equal(stand_in_last_launch()->arch, "sm_89");
+}
+
+TEST(only_sm_87_runs_its_code) {
+    write_pack(PACK, (const char *[]){"sm_80", "sm_87", NULL}, plain_problem(RAPT_CUDA, 2, 300));
+    assert_ok(rapt_pack_load(PACK));
+    stand_in.cards[0] = "sm_87";
+    stand_in.cards[1] = "sm_89";
+    assert_ok(merge_on(RAPT_CUDA, 0));
+    assert_string_equal(stand_in_last_launch()->arch, "sm_87");
+    assert_ok(merge_on(RAPT_CUDA, 1));
+    assert_string_equal(stand_in_last_launch()->arch, "sm_80");
+}
+
+static void compiles_for_the_row(void) {
+    stand_in.cards[0] = row[0];
+    rapt_problem p = plain_problem(RAPT_CUDA, 2, 300);
+    if (!row[1]) {
+        assert_fails(plan_and_run(&p, RAPT_FORWARD), RAPT_NO_COMPILER, "install a later one");
+        return;
+    }
+    assert_ok(plan_and_run(&p, RAPT_FORWARD));
+    assert_string_equal(stand_in_last_launch()->arch, row[1]);
+    assert_ok(merge_on(RAPT_CUDA, 0));
+    assert_string_equal(stand_in_last_launch()->arch, row[1]);
+}
+
+TEST(a_card_that_nvrtc_does_not_know_takes_its_nearest_relative) {
+    const char *const rows[][2] = {{"sm_103", "sm_100"},
+                                   {"sm_121", "sm_120"},
+                                   {"sm_107", "sm_100"},
+                                   {"sm_89", "sm_89"},
+                                   {"sm_110", NULL}};
+    setenv("STAND_IN_OLD_NVRTC", "1", 1);
+    for (size_t i = 0; i < COUNT(rows); i++) {
+        row = rows[i];
+        in_process(compiles_for_the_row);
+    }
+    unsetenv("STAND_IN_OLD_NVRTC");
+    row = (const char *[]){"sm_107", "sm_103"};
+    in_process(compiles_for_the_row);
+}
+
+static void warns_once_of_merge(void) {
+    const char *words = "warning: the assembler serialised the matrix products of merge for sm_90";
+    assert_ok(merge_on(RAPT_CUDA, 0));
+    assert_ok(merge_on(RAPT_CUDA, 0));
+    assert_holds(logged(), words);
+    assert_null(strstr(strstr(logged(), words) + 1, words));
+    assert_int_equal(stand_in.compilations, getenv("STAND_IN_REPORT") != NULL);
+}
+
+TEST(a_serialised_kernel_is_logged_wherever_it_comes_from) {
+    setenv("STAND_IN_REPORT", "(C7514) wgmma.mma_async instructions are serialized", 1);
+    in_process(write_one);
+    in_process(warns_once_of_merge);
+    unsetenv("STAND_IN_REPORT");
+    in_process(warns_once_of_merge); /* from the cache */
+    setenv("RAPT_PACKS", PACK, 1);
+    hide_compilers();
+    in_process(warns_once_of_merge);
 }
 
 TEST(a_pack_can_be_loaded_after_a_failure) {
@@ -146,8 +207,10 @@ TEST(other_versions_are_named) {
     free(pack);
     assert_ok(rapt_pack_load(PACK));
     assert_holds(logged(), PACK " is from another version of Rapt");
+    assert_holds(logged(), "`rapt compile --from " PACK " -o");
     hide_compilers();
     assert_fails(merge_on(RAPT_CUDA, 0), RAPT_NO_COMPILER, PACK " is from another version");
+    assert_holds(rapt_last_error(), "`rapt compile --from " PACK " -o");
 }
 
 TEST(architectures_are_read_as_people_write_them) {

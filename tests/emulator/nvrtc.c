@@ -22,6 +22,18 @@ unsigned nvrtcVersion(int *major, int *minor) {
     return 0;
 }
 
+static const int known_archs[] = {80, 86, 90, 100};
+
+unsigned nvrtcGetNumSupportedArchs(int *count) {
+    *count = sizeof known_archs / sizeof *known_archs;
+    return 0;
+}
+
+unsigned nvrtcGetSupportedArchs(int *archs) {
+    memcpy(archs, known_archs, sizeof known_archs);
+    return 0;
+}
+
 const char *nvrtcGetErrorString(unsigned result) {
     return result ? "out of memory" : "no error";
 }

@@ -11,7 +11,7 @@ static void read_pack(const void *data, size_t size) {
     bool whole = rapt_pack_check(pack, size, "input") == RAPT_OK;
     HOLDS(indexed || !whole);
     for (size_t i = 0; indexed && i < pack->count; i++) {
-        const char *code;
+        rapt_binary code;
         const rapt_pack_entry *entry = &pack->index[i];
         HOLDS(rapt_pack_find(pack, entry->key) == entry);
         HOLDS(rapt_pack_code(pack, entry, "input", &code) == RAPT_OK || !whole);

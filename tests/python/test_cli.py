@@ -222,3 +222,66 @@ def test_the_cpu_is_not_tuned(tmp_path):
     assert run.returncode == 1
     assert "only GPU kernels" in run.stderr
     assert not (tmp_path / "tuning").exists()
+
+
+ENTRY = "sm_90 fwd 16bit any any any 64 64 any any any any "
+
+
+def test_flags_need_suit_only_the_chosen_cases(save):
+    assert {row["group"] for row in lines("check", "--only", "core", "--len", 64, "--list")} == {
+        "core"
+    }
+    run = rapt("check", "--only", "ragged", "--len", 64, "--list")
+    assert run.returncode == 2 and "more than the 64 tokens" in run.stderr
+    broken = save("name len_q extra\ngood 8 -\nbad 8 lens=9\n")
+    assert "line 3" in rapt("check", broken, "--only", "good", "--list").stderr
+
+
+def test_different_cases_get_different_default_names(save):
+    long_lists = [f"lengths_k={'/'.join(str(i % n) for i in range(120))}" for n in (7, 9)]
+    extras = ["-", "window=3", "softcap=5", "kernels=family=generic", *long_lists]
+    rows = [f"120\t64\t{extra}" for extra in extras] + ["1\t8\t-"]
+    path = save("\n".join(["batch\tlen\textra", *rows]))
+    names = [row["name"] for row in lines("check", path, "--passes", "fwd", "--list")]
+    assert len(set(names)) == len(rows)
+    assert names[1] == "b120-h8-64x64-d64+window=3" and names[-1] == "b1-h8-8x8-d64"
+    for name in names:
+        assert len(lines("check", path, "--passes", "fwd", "--list", "--only", name)) == 1
+    assert len(lines("check", path, "--list", "--only", "b120-h8-64x64-d64:fwd")) == len(extras)
+
+
+def test_a_family_that_no_machine_has_is_an_error(save):
+    in_a_file = [save("len extra\n8 -\n8 kernels=family=hoper\n")]
+    for words in (["--len", 8, "--kernels", "", "--kernels", "family=hoper"], in_a_file):
+        run = rapt("check", *words)
+        assert run.returncode == 2 and "family=hoper" in run.stderr
+    absent = ["--kernels", "family=hopper", "--kernels", "family=neon", "--kernels", "family=amx"]
+    assert rapt("check", "--device", "cpu", "--len", 8, "--kernels", "", *absent).returncode == 0
+
+
+@pytest.mark.parametrize("settings", ["family=hoper", "tile_kk=64", "family=portable tile_k=64"])
+def test_a_mistyped_setting_in_a_tuning_file_is_named(save, settings):
+    path = save(TUNING + ENTRY + settings)
+    for run in (rapt("tune", "show", path), rapt("info", RAPT_TUNING=str(path))):
+        assert run.returncode == 1
+        assert "family=hoper" in run.stderr or "sets tile_k" in run.stderr
+
+
+def test_a_table_can_be_written_to_a_pipe(save):
+    run = rapt("tune", "merge", save(TUNING + ENTRY + "tile_k=64"), "-o", "/dev/stdout")
+    assert run.stdout.split() == (TUNING + ENTRY + "tile_k=64").split()
+
+
+def test_saving_follows_links_and_keeps_the_mode(save, tmp_path):
+    real = save(TUNING + ENTRY + "tile_k=64", "real")
+    other = save(TUNING + ENTRY.replace("fwd", "bwd") + "stages=2")
+    real.chmod(0o660)
+    (tmp_path / "inner").mkdir()
+    link, dangling = tmp_path / "inner/link", tmp_path / "inner/dangling"
+    link.symlink_to("../real")
+    dangling.symlink_to("../new")
+    for path in (link, dangling):
+        assert rapt("tune", "merge", real, other, "-o", path).returncode == 0
+        assert path.is_symlink()
+    assert "stages=2" in real.read_text() == (tmp_path / "new").read_text()
+    assert real.stat().st_mode & 0o777 == 0o660

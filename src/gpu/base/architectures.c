@@ -49,8 +49,19 @@ static const architecture *named(const char *name) {
     return NULL;
 }
 
+int rapt_sm_number(const char *arch) {
+    return (int)strtol(arch + strlen("sm_"), NULL, 10);
+}
+
 static int sm_number(const rapt_target *target) {
-    return (int)strtol(target->arch + strlen("sm_"), NULL, 10);
+    return rapt_sm_number(target->arch);
+}
+
+/* NVIDIA code runs on later cards of the same major version, but neither from nor on the Tegra
+ * chips among them. */
+static bool runs_on(int built, int card) {
+    bool tegra = built == 87 || card == 87 || card == 88 || card == 101;
+    return built / 10 == card / 10 && built < card && !tegra;
 }
 
 /* AMD code that is built without features such as ":xnack-" runs with either setting. */
@@ -117,11 +128,9 @@ int rapt_builds_for(const rapt_target *card, rapt_build builds[RAPT_MAX_BUILDS])
         }
         return count;
     }
-    /* NVIDIA code runs on later cards of the same major version. */
     for (const architecture *a = KNOWN_END; a-- > known;) {
         const rapt_target *other = &a->typical;
-        if (other->device == RAPT_CUDA && sm_number(other) / 10 == sm_number(card) / 10 &&
-            sm_number(other) < sm_number(card)) {
+        if (other->device == RAPT_CUDA && runs_on(sm_number(other), sm_number(card))) {
             builds[count++] = build_as(card, other->arch, other->arch);
         }
     }

@@ -17,6 +17,9 @@ typedef struct rapt_build {
  * any letter case. The target has the figures of a typical card. */
 rapt_status rapt_build_parse(const char *name, rapt_build *build);
 
+/* 90 for "sm_90" or "sm_90a". */
+int rapt_sm_number(const char *arch);
+
 /* Fails unless the card has the matrix instructions that the kernels need. */
 rapt_status rapt_target_check(const rapt_target *target);
 

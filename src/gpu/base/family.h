@@ -43,7 +43,9 @@ typedef struct rapt_family {
                    rapt_problem *rest);
 } rapt_family;
 
-/* In order of preference. */
+/* In order of preference, ending with null. */
+extern const rapt_family *const rapt_families[];
+
 extern const rapt_family rapt_decode_family;
 extern const rapt_family rapt_hopper_family;
 extern const rapt_family rapt_portable_family;

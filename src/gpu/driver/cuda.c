@@ -181,7 +181,8 @@ static unsigned find_entry(rapt_kernel *kernel) {
     return result ? result : cu.cuKernelGetFunction(&in_this_context, entry);
 }
 
-static rapt_status load(rapt_kernel *kernel, const void *code) {
+static rapt_status load(rapt_kernel *kernel, const void *code, size_t size) {
+    (void)size;
     /* Planning may happen while a stream is being captured, and must not end the capture. */
     unsigned mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     cu.cuThreadExchangeStreamCaptureMode(&mode);

@@ -103,6 +103,8 @@ struct _nvrtcProgram;
 
 #define RAPT_NVRTC_FUNCTIONS(X)                                                                    \
     X(unsigned, nvrtcVersion, (int *, int *))                                                      \
+    X(unsigned, nvrtcGetNumSupportedArchs, (int *))                                                \
+    X(unsigned, nvrtcGetSupportedArchs, (int *))                                                   \
     X(const char *, nvrtcGetErrorString, (unsigned))                                               \
     X(unsigned, nvrtcCreateProgram, (struct _nvrtcProgram **, const char *, const char *, int,     \
                                      const char *const *, const char *const *))                    \

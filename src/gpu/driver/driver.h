@@ -22,6 +22,7 @@ typedef struct rapt_card {
 struct rapt_kernel {
     const rapt_card *card;
     void *module, *function;
+    void *image; /* a copy of the code, where the driver goes on reading it */
     int threads, shared_bytes;
     rapt_digest key;
     char name[RAPT_NAME_BYTES];
@@ -45,8 +46,8 @@ typedef struct rapt_driver {
     rapt_status (*enter)(rapt_card *card, void *stream, rapt_visit *visit);
     void (*leave)(const rapt_visit *visit);
 
-    /* These need the card to be current. `load` sets the module and the function. */
-    rapt_status (*load)(rapt_kernel *kernel, const void *code);
+    /* These need the card to be current. `load` sets the module, the function and the image. */
+    rapt_status (*load)(rapt_kernel *kernel, const void *code, size_t size);
     void (*unload)(const rapt_kernel *kernel);
     rapt_status (*launch)(const rapt_kernel *kernel, const rapt_launch *launch, void *stream);
     rapt_status (*zero)(void *memory, size_t bytes, void *stream);

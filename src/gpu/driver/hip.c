@@ -108,19 +108,24 @@ static void leave(const rapt_visit *visit) {
     if (visit->switched) hip.hipSetDevice((int)visit->previous);
 }
 
-static rapt_status load(rapt_kernel *kernel, const void *code) {
-    struct ihipModule_t *module;
-    struct ihipModuleSymbol_t *function = NULL;
-    RAPT_TRY(checked(hip.hipModuleLoadData(&module, code), "load", kernel->name));
-    unsigned result = hip.hipModuleGetFunction(&function, module, "rapt_kernel");
-    if (result) hip.hipModuleUnload(module);
-    kernel->module = module;
-    kernel->function = function;
-    return checked(result, "find the entry of", kernel->name);
+static void unload(const rapt_kernel *kernel) {
+    if (kernel->module) hip.hipModuleUnload(kernel->module);
+    free(kernel->image);
 }
 
-static void unload(const rapt_kernel *kernel) {
-    hip.hipModuleUnload(kernel->module);
+/* The runtime keeps a pointer to the code, and reads it again for as long as the module lives. */
+static rapt_status load(rapt_kernel *kernel, const void *code, size_t size) {
+    kernel->image = malloc(size);
+    if (!kernel->image) return rapt_fail(RAPT_OUT_OF_MEMORY, "no memory to load %s", kernel->name);
+    memcpy(kernel->image, code, size);
+    struct ihipModule_t *module;
+    struct ihipModuleSymbol_t *function = NULL;
+    unsigned result = hip.hipModuleLoadData(&module, kernel->image);
+    kernel->module = result ? NULL : module;
+    if (!result) result = hip.hipModuleGetFunction(&function, module, "rapt_kernel");
+    kernel->function = function;
+    if (result) unload(kernel);
+    return checked(result, "load", kernel->name);
 }
 
 /* An overlapped launch is an ordinary one here. */

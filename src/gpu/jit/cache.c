@@ -103,6 +103,7 @@ static rapt_status read_entry(int folder, const char *name, rapt_digest key, rap
     const rapt_pack_entry *entry = rapt_pack_find((const rapt_pack *)binary->code, key);
     if (!entry) return rapt_fail(RAPT_FILE_ERROR, "%s holds another kernel", name);
     binary->size = entry->size;
+    binary->slowed = entry->slowed;
     memmove(binary->code, binary->code + entry->offset, binary->size);
     return RAPT_OK;
 }

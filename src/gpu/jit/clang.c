@@ -195,4 +195,4 @@ static const char *const options[] = {"--target=amdgcn-amd-amdhsa",
                                       "-fno-caret-diagnostics",
                                       NULL};
 
-const rapt_compiler rapt_amd_clang = {options, "-gline-tables-only", find, compile, usage};
+const rapt_compiler rapt_amd_clang = {options, "-gline-tables-only", find, NULL, compile, usage};

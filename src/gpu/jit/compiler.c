@@ -15,6 +15,16 @@ const rapt_compiler *rapt_compiler_of(rapt_device device) {
     return device == RAPT_CUDA ? &rapt_nvrtc : &rapt_amd_clang;
 }
 
+const rapt_build *rapt_compilable_build(const rapt_build *builds, int count) {
+    const rapt_compiler *compiler = rapt_compiler_of(builds->target.device);
+    const char *version, *path;
+    if (count == 1 || !compiler->knows || compiler->find(&version, &path)) return builds;
+    for (int i = 0; i < count; i++) {
+        if (compiler->knows(builds[i].arch)) return &builds[i];
+    }
+    return builds;
+}
+
 void rapt_binary_free(rapt_binary *binary) {
     free(binary->code);
     free(binary->report);

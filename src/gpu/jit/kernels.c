@@ -20,7 +20,7 @@ typedef struct job {
     rapt_recipe recipe;
     rapt_kernel wanted;
     const rapt_kernel *loaded;
-    const char *code; /* in a pack, or `binary`'s */
+    rapt_binary found; /* points into a pack, or into `binary` */
     rapt_binary binary;
 
     pthread_t thread;
@@ -56,7 +56,7 @@ static rapt_status look_in_memory(const rapt_card *card, const char *arch,
                               .key = j->recipe.key};
     snprintf(j->wanted.name, sizeof j->wanted.name, "%s", variant->name);
     j->loaded = find_or_add(&j->wanted, NULL);
-    return j->loaded ? RAPT_OK : rapt_packs_code(j->recipe.key, card->driver_major, &j->code);
+    return j->loaded ? RAPT_OK : rapt_packs_code(j->recipe.key, card->driver_major, &j->found);
 }
 
 static void *compile(void *data) {
@@ -78,14 +78,14 @@ static void start_compiling(job *j) {
 }
 
 static bool lacks_code(const job *j) {
-    return !j->loaded && !j->code;
+    return !j->loaded && !j->found.code;
 }
 
 static rapt_status no_compiler(rapt_status status, const rapt_recipe *recipe) {
-    char remark[512];
-    rapt_packs_explain_miss(recipe->key, remark, sizeof remark);
-    return rapt_fail(status, "no pack has %s for %s%s, and %s", recipe->name, recipe->arch, remark,
-                     rapt_last_error());
+    char remark[RAPT_REMARK_BYTES];
+    rapt_packs_explain_miss(recipe->key, remark);
+    return rapt_fail(status, "no pack has %s for %s, and %s%s%s", recipe->name, recipe->arch,
+                     rapt_last_error(), remark[0] ? ". " : "", remark);
 }
 
 /* Two threads that want one cold variant both compile it, as two processes do. Waiting on a lock
@@ -111,11 +111,18 @@ static rapt_status read_or_compile(job *jobs, job *end) {
             if (!failed) failed = j;
         } else if (lacks_code(j)) {
             if (j->compiling) rapt_cache_write(&cache, &j->recipe, compiler, &j->binary);
-            j->code = j->binary.code;
+            j->found = j->binary;
         }
     }
     rapt_cache_close(&cache);
     return failed ? rapt_fail(failed->status, "%s", failed->error) : RAPT_OK;
+}
+
+static void log_if_slowed(const job *j) {
+    if (!j->found.slowed) return;
+    rapt_log_event(RAPT_WARNING "the assembler serialised the matrix products of %s for %s, so it "
+                                "is slower than it should be; another version of NVRTC may not",
+                   j->recipe.name, j->recipe.arch);
 }
 
 static rapt_status load(job *j) {
@@ -123,10 +130,13 @@ static rapt_status load(job *j) {
     rapt_kernel *kernel = malloc(sizeof *kernel);
     if (!kernel) return rapt_fail(RAPT_OUT_OF_MEMORY, "no memory to load %s", j->wanted.name);
     *kernel = j->wanted;
-    rapt_status status = driver->load(kernel, j->code);
+    rapt_status status = driver->load(kernel, j->found.code, j->found.size);
     if (status == RAPT_OK) {
         j->loaded = find_or_add(kernel, kernel);
-        if (j->loaded == kernel) return RAPT_OK;
+        if (j->loaded == kernel) {
+            log_if_slowed(j);
+            return RAPT_OK;
+        }
         driver->unload(kernel);
     }
     free(kernel);

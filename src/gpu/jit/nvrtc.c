@@ -11,6 +11,7 @@
 
 #define OLDEST_MAJOR 12
 #define NEWEST_MAJOR 13
+#define MAX_ARCHS 256
 
 typedef struct nvrtc_api {
     RAPT_NVRTC_FUNCTIONS(RAPT_FUNCTION_POINTER)
@@ -107,6 +108,16 @@ static rapt_status find(const char **found_version, const char **found_path) {
     return RAPT_OK;
 }
 
+static bool knows(const char *arch) {
+    int count, numbers[MAX_ARCHS];
+    if (nv.nvrtcGetNumSupportedArchs(&count) || count > MAX_ARCHS ||
+        nv.nvrtcGetSupportedArchs(numbers)) {
+        return true; /* compiling will tell */
+    }
+    while (count && numbers[count - 1] != rapt_sm_number(arch)) count--;
+    return count;
+}
+
 static unsigned run_compiler(struct _nvrtcProgram *program, const rapt_recipe *recipe) {
     char arch[64];
     snprintf(arch, sizeof arch, "--gpu-architecture=%s", recipe->arch);
@@ -137,6 +148,12 @@ static unsigned read_code(struct _nvrtcProgram *program, rapt_binary *binary) {
 }
 
 static rapt_status compile(const rapt_recipe *recipe, rapt_binary *binary) {
+    if (!knows(recipe->arch)) {
+        return rapt_fail(RAPT_NO_COMPILER,
+                         "%s at %s cannot compile for %s: install a later one, and set RAPT_NVRTC "
+                         "to its path",
+                         version, path, recipe->arch);
+    }
     const char *texts[RAPT_MAX_SOURCES] = {0}, *names[RAPT_MAX_SOURCES] = {0};
     for (int i = 0; i < recipe->source_count; i++) {
         texts[i] = recipe->sources[i]->start;
@@ -152,7 +169,10 @@ static rapt_status compile(const rapt_recipe *recipe, rapt_binary *binary) {
         if (!result) result = refused ? refused : read_code(program, binary);
         nv.nvrtcDestroyProgram(&program);
     }
-    if (!result) return RAPT_OK;
+    if (!result) {
+        binary->slowed = strstr(binary->report, RAPT_PTXAS_SLOWED) != NULL;
+        return RAPT_OK;
+    }
     if (result == NVRTC_ERROR_OUT_OF_MEMORY) {
         return rapt_fail(RAPT_OUT_OF_MEMORY, "no memory to compile %s", recipe->name);
     }
@@ -164,11 +184,10 @@ static rapt_status compile(const rapt_recipe *recipe, rapt_binary *binary) {
 static rapt_usage usage(const char *report) {
     return (rapt_usage){.registers = rapt_number_before(report, " registers"),
                         .spilled_bytes = rapt_number_before(report, " bytes spill stores"),
-                        .stack_bytes = rapt_number_before(report, " bytes stack frame"),
-                        .slowed = strstr(report, "(C75") != NULL};
+                        .stack_bytes = rapt_number_before(report, " bytes stack frame")};
 }
 
 static const char *const options[] = {"--std=c++17", "--device-as-default-execution-space",
                                       "--diag-suppress=177,550", NULL};
 
-const rapt_compiler rapt_nvrtc = {options, "--generate-line-info", find, compile, usage};
+const rapt_compiler rapt_nvrtc = {options, "--generate-line-info", find, knows, compile, usage};

@@ -48,7 +48,8 @@ rapt_status rapt_pack_build(const rapt_pack_item *items, size_t count, rapt_pack
         entry->checksum = rapt_digest_of(binary->code, binary->size);
         entry->offset = aligned(pack->size);
         entry->size = binary->size;
-        entry->least_driver = (uint64_t)binary->least_driver;
+        entry->least_driver = (uint32_t)binary->least_driver;
+        entry->slowed = binary->slowed;
         memcpy(entry->arch, items[i].recipe->arch, sizeof entry->arch);
         memcpy(entry->name, items[i].recipe->name, sizeof entry->name - 1);
         memcpy((char *)pack + entry->offset, binary->code, binary->size);
@@ -105,7 +106,7 @@ rapt_status rapt_pack_check_index(const void *data, size_t size, const char *ori
 rapt_status rapt_pack_check(const void *data, size_t size, const char *origin) {
     RAPT_TRY(rapt_pack_check_index(data, size, origin));
     const rapt_pack *pack = data;
-    const char *code;
+    rapt_binary code;
     for (size_t i = 0; i < pack->count; i++) {
         RAPT_TRY(rapt_pack_code(pack, &pack->index[i], origin, &code));
     }
@@ -117,9 +118,12 @@ const rapt_pack_entry *rapt_pack_find(const rapt_pack *pack, rapt_digest key) {
 }
 
 rapt_status rapt_pack_code(const rapt_pack *pack, const rapt_pack_entry *entry, const char *origin,
-                           const char **code) {
-    *code = (const char *)pack + entry->offset;
-    if (rapt_digest_compare(entry->checksum, rapt_digest_of(*code, entry->size)) == 0) {
+                           rapt_binary *binary) {
+    *binary = (rapt_binary){.code = (char *)pack + entry->offset,
+                            .size = entry->size,
+                            .least_driver = (int)entry->least_driver,
+                            .slowed = entry->slowed};
+    if (rapt_digest_compare(entry->checksum, rapt_digest_of(binary->code, entry->size)) == 0) {
         return RAPT_OK;
     }
     return rapt_fail(RAPT_FILE_ERROR, "%s is damaged: %s for %s fails its checksum", origin,

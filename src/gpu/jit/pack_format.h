@@ -1,7 +1,10 @@
 /* The file format of compiled kernels. A cache entry is a pack of one.
  *
  * A header, an index sorted by key, then each kernel's code at a multiple of 64 bytes. Numbers are
- * little-endian. One checksum covers the header and the index, which has one for each kernel. */
+ * little-endian. One checksum covers the header and the index, which has one for each kernel.
+ *
+ * One entry may hold text in place of code: the cases that the pack was compiled for. It has a key
+ * of zero and no architecture, so no plan ever asks for it. */
 #ifndef RAPT_GPU_PACK_FORMAT_H
 #define RAPT_GPU_PACK_FORMAT_H
 
@@ -9,13 +12,14 @@
 
 #define RAPT_PACK_MAGIC "RAPTPACK"
 #define RAPT_PACK_VERSION 1
+#define RAPT_PACK_CASES_KEY ((rapt_digest){0})
 #define RAPT_MAX_PACK_BYTES ((size_t)1 << 32)
 
 typedef struct rapt_pack_entry {
     rapt_digest key, checksum;
     uint64_t offset, size;
-    uint64_t least_driver; /* as in rapt_binary */
-    char arch[24], name[96];
+    uint32_t least_driver, slowed; /* as in rapt_binary */
+    char arch[24], name[96];       /* a longer name is cut */
 } rapt_pack_entry;
 
 typedef struct rapt_pack {
@@ -44,8 +48,9 @@ rapt_status rapt_pack_check(const void *data, size_t size, const char *origin);
 
 /* These take a pack whose index has been checked. */
 const rapt_pack_entry *rapt_pack_find(const rapt_pack *pack, rapt_digest key);
+/* Points *binary into the pack, so it is not to be freed. */
 rapt_status rapt_pack_code(const rapt_pack *pack, const rapt_pack_entry *entry, const char *origin,
-                           const char **code);
+                           rapt_binary *binary);
 
 rapt_digest rapt_pack_index_checksum(const rapt_pack *pack);
 

@@ -20,8 +20,15 @@ static _Atomic(const loaded_pack *) packs;
 static pthread_mutex_t adding = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool prepared;
 
-static bool is_foreign(const rapt_pack *pack) {
-    return rapt_digest_compare(pack->sources, rapt_sources_digest()) != 0;
+bool rapt_pack_is_stale(const rapt_pack *pack, const char *name, char remark[RAPT_REMARK_BYTES]) {
+    if (rapt_digest_compare(pack->sources, rapt_sources_digest()) == 0) return false;
+    bool built_in = (const char *)pack == rapt_embedded_packs[0].start;
+    snprintf(
+        remark, RAPT_REMARK_BYTES,
+        "%.400s is from another version of Rapt, so it may lack kernels; rebuild it with `rapt "
+        "compile --from %.400s -o NEW.pack`",
+        name, built_in ? "OLD.pack" : name);
+    return true;
 }
 
 /* Keeps the pack, unless the same one is there already. */
@@ -38,11 +45,12 @@ static rapt_status add(const rapt_pack *pack, const char *name, bool *kept) {
     if (!same) packs = added;
     pthread_mutex_unlock(&adding);
 
+    char remark[RAPT_REMARK_BYTES];
     *kept = !same;
     if (same) {
         free(added);
-    } else if (is_foreign(pack)) {
-        rapt_log_event("%s is from another version of Rapt, so it may lack kernels", name);
+    } else if (rapt_pack_is_stale(pack, name, remark)) {
+        rapt_log_event(RAPT_WARNING "%s", remark);
     }
     return RAPT_OK;
 }
@@ -83,7 +91,7 @@ rapt_status rapt_packs_prepare(void) {
 static const loaded_pack *pack_with(rapt_digest key, int driver_major) {
     for (const loaded_pack *loaded = packs; loaded; loaded = loaded->next) {
         const rapt_pack_entry *entry = rapt_pack_find(loaded->pack, key);
-        if (entry && entry->least_driver <= (uint64_t)driver_major) return loaded;
+        if (entry && entry->least_driver <= (uint32_t)driver_major) return loaded;
     }
     return NULL;
 }
@@ -92,27 +100,19 @@ bool rapt_packs_have(rapt_digest key, int driver_major) {
     return pack_with(key, driver_major) != NULL;
 }
 
-rapt_status rapt_packs_code(rapt_digest key, int driver_major, const char **code) {
+rapt_status rapt_packs_code(rapt_digest key, int driver_major, rapt_binary *binary) {
     const loaded_pack *loaded = pack_with(key, driver_major);
-    *code = NULL;
     if (!loaded) return RAPT_OK;
-    return rapt_pack_code(loaded->pack, rapt_pack_find(loaded->pack, key), loaded->name, code);
+    return rapt_pack_code(loaded->pack, rapt_pack_find(loaded->pack, key), loaded->name, binary);
 }
 
-const char *rapt_packs_foreign(void) {
-    const loaded_pack *loaded = packs;
-    while (loaded && !is_foreign(loaded->pack)) loaded = loaded->next;
-    return loaded ? loaded->name : NULL;
-}
-
-void rapt_packs_explain_miss(rapt_digest key, char *remark, size_t size) {
-    const char *foreign = rapt_packs_foreign();
+void rapt_packs_explain_miss(rapt_digest key, char remark[RAPT_REMARK_BYTES]) {
     remark[0] = '\0';
-    if (foreign) snprintf(remark, size, " (%s is from another version of Rapt)", foreign);
     for (const loaded_pack *loaded = packs; loaded; loaded = loaded->next) {
         const rapt_pack_entry *entry = rapt_pack_find(loaded->pack, key);
+        if (!remark[0]) rapt_pack_is_stale(loaded->pack, loaded->name, remark);
         if (entry) {
-            snprintf(remark, size, " (%s has it only for drivers of CUDA %d or later)",
+            snprintf(remark, RAPT_REMARK_BYTES, "%s has it only for drivers of CUDA %d or later",
                      loaded->name, (int)entry->least_driver);
             return;
         }

@@ -29,7 +29,10 @@
         function((const type *)__builtin_amdgcn_kernarg_segment_ptr());                            \
     }
 
-#define RAPT_VECTOR(type, count) type __attribute__((ext_vector_type(count)))
+/* Declares a vector type. clang 20 takes the attribute only in a typedef. */
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): the arguments are parts of a declaration. */
+#define RAPT_VECTOR_TYPE(name, type, count)                                                        \
+    typedef type name __attribute__((ext_vector_type(count)))
 
 extern __attribute__((address_space(3), aligned(16))) char rapt_shared_memory[];
 
@@ -124,11 +127,13 @@ RAPT_INLINE void rapt_await_previous(void) {}
 RAPT_INLINE void rapt_release_next(void) {}
 
 RAPT_INLINE uint32_t rapt_pack(int type, float low, float high) {
+    RAPT_VECTOR_TYPE(f16_pair, _Float16, 2);
+    RAPT_VECTOR_TYPE(bf16_pair, __bf16, 2);
     if (type == RAPT_F16) {
-        RAPT_VECTOR(_Float16, 2) pair = {(_Float16)low, (_Float16)high};
+        f16_pair pair = {(_Float16)low, (_Float16)high};
         return __builtin_bit_cast(uint32_t, pair);
     }
-    RAPT_VECTOR(__bf16, 2) pair = {(__bf16)low, (__bf16)high};
+    bf16_pair pair = {(__bf16)low, (__bf16)high};
     return __builtin_bit_cast(uint32_t, pair);
 }
 
@@ -153,7 +158,7 @@ RAPT_INLINE float rapt_rounded_product(float a, float b) {
 
 /* The copy goes through registers, and is complete at the next barrier. */
 RAPT_INLINE void rapt_copy_async(int offset, const void *from, bool present) {
-    typedef RAPT_VECTOR(uint32_t, 4) words;
+    RAPT_VECTOR_TYPE(words, uint32_t, 4);
     words bytes = 0;
     if (present) bytes = *(const __attribute__((address_space(1))) words *)from;
     __builtin_memcpy(__builtin_assume_aligned(rapt_shared(offset), 16), &bytes, 16);
@@ -178,9 +183,11 @@ enum { RAPT_MATRIX_INPUTS = 8, RAPT_MATRIX_SUMS = 8 };
 
 /* c += a b, in the instruction's own register layouts. */
 RAPT_INLINE void rapt_matrix_16x16x16(int type, float *c, const uint32_t *a, const uint32_t *b) {
-    typedef RAPT_VECTOR(_Float16, RAPT_MATRIX_INPUTS) halves;
-    RAPT_VECTOR(short, RAPT_MATRIX_INPUTS) left, right;
-    RAPT_VECTOR(float, RAPT_MATRIX_SUMS) sum;
+    RAPT_VECTOR_TYPE(halves, _Float16, RAPT_MATRIX_INPUTS);
+    RAPT_VECTOR_TYPE(shorts, short, RAPT_MATRIX_INPUTS);
+    RAPT_VECTOR_TYPE(floats, float, RAPT_MATRIX_SUMS);
+    shorts left, right;
+    floats sum;
     __builtin_memcpy(&left, a, sizeof left);
     __builtin_memcpy(&right, b, sizeof right);
     RAPT_UNROLL

@@ -5,6 +5,7 @@
 #include "core/files.h"
 #include "gpu/base/architectures.h"
 #include "gpu/base/embedded.h"
+#include "gpu/base/family.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -124,6 +125,16 @@ static rapt_status read_arch(const char *word, rapt_tuning_entry *entry) {
     return RAPT_OK;
 }
 
+rapt_status rapt_family_check(const char *name) {
+    char names[128] = "";
+    for (const rapt_family *const *family = rapt_families; *family; family++) {
+        if (strcmp((*family)->name, name) == 0) return RAPT_OK;
+        rapt_append(names, sizeof names, ", ", (*family)->name);
+    }
+    return rapt_fail(RAPT_INVALID_ARGUMENT, "kernels sets family=%s, but a GPU's families are %s",
+                     name, names);
+}
+
 /* Settings are told by their "=", so their column may be anywhere. */
 static rapt_status read_entry(char *rest, reader *r) {
     rapt_tuning_entry entry = {0};
@@ -144,6 +155,7 @@ static rapt_status read_entry(char *rest, reader *r) {
                  "an empty one",
                  cells, CELLS);
     RAPT_TRY(rapt_settings_parse(settings, &entry.settings));
+    if (*entry.settings.family) RAPT_TRY(rapt_family_check(entry.settings.family));
     RAPT_REQUIRE(!rapt_tuning_get(r->table, &entry), "an earlier line has the same class");
     return rapt_tuning_put(r->table, &entry);
 }
@@ -302,7 +314,7 @@ rapt_status rapt_tuning_write(const char *path, const rapt_tuning_table *table) 
         size += strlen(text + size);
         text[size++] = '\n';
     }
-    rapt_status status = rapt_file_replace(AT_FDCWD, path, text, size, 0666);
+    rapt_status status = rapt_file_save(path, text, size);
     free(text);
     return status;
 }

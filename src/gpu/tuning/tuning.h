@@ -59,6 +59,9 @@ rapt_status rapt_tuning_parse(const char *text, size_t size, const char *origin,
 rapt_status rapt_tuning_read(const char *path, rapt_tuning_table *table);
 rapt_status rapt_tuning_read_built_in(rapt_tuning_table *table);
 
+/* Fails unless a GPU family has this name. */
+rapt_status rapt_family_check(const char *name);
+
 /* One row of a file, with no newline; of the column names if `entry` is null. */
 void rapt_tuning_format(const rapt_tuning_entry *entry, char line[RAPT_TUNING_LINE_BYTES]);
 /* Replaces the file in one step. */

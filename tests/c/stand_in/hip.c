@@ -67,12 +67,20 @@ unsigned hipModuleLoadData(struct ihipModule_t **handle, const void *code) {
     MAY_FAIL();
     int card = current_card();
     module *m = module_load(code);
+    m->image = code;
     m->allowed_shared_bytes = (unsigned)card_shared_bytes(card);
     *handle = (struct ihipModule_t *)m;
     return 0;
 }
 
+static void read_image_again(const module *m) {
+    module again = {0};
+    read_code(m->image, &again);
+    INSIST(strcmp(again.arch, m->arch) == 0);
+}
+
 unsigned hipModuleUnload(struct ihipModule_t *handle) {
+    read_image_again((module *)handle);
     module_unload((module *)handle);
     return 0;
 }
@@ -91,6 +99,7 @@ unsigned hipModuleLaunchKernel(struct ihipModuleSymbol_t *function, unsigned blo
                                struct ihipStream_t *stream, void **arguments, void **extra) {
     MAY_FAIL();
     const module *m = (const module *)function;
+    read_image_again(m);
     INSIST(blocks_y == 1 && blocks_z == 1 && threads_y == 1 && threads_z == 1);
     INSIST(threads % lanes_of(current_card()) == 0 && (uint64_t)blocks * threads <= UINT32_MAX);
     INSIST(!arguments && extra && extra[0] == RAPT_HIP_BUFFER_POINTER);

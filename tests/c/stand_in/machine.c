@@ -71,7 +71,8 @@ static bool can_run(const char *card, const char *arch) {
     char *suffix;
     long built = strtol(arch + strlen("sm_"), &suffix, 10);
     long own = strtol(card + strlen("sm_"), NULL, 10);
-    return *suffix ? built == own : built / 10 == own / 10 && built <= own;
+    return *suffix || built == 87 || own == 87 ? built == own
+                                               : built / 10 == own / 10 && built <= own;
 }
 
 module *module_load(const void *code) {

@@ -15,6 +15,7 @@
 /* A function's handle is its module's. */
 typedef struct module {
     int card;
+    const void *image; /* HIP keeps the caller's */
     char arch[24];
     unsigned threads, argument_bytes; /* 0 where the code does not say */
     unsigned allowed_shared_bytes;

@@ -27,6 +27,23 @@ unsigned nvrtcVersion(int *major, int *minor) {
     return 0;
 }
 
+/* The last three are unknown to NVRTC 12.8, which STAND_IN_OLD_NVRTC stands for. */
+static const int known_archs[] = {80, 86, 87, 89, 90, 100, 120, 103, 110, 121};
+
+static size_t known_count(void) {
+    return sizeof known_archs / sizeof *known_archs - (getenv("STAND_IN_OLD_NVRTC") ? 3 : 0);
+}
+
+unsigned nvrtcGetNumSupportedArchs(int *count) {
+    *count = (int)known_count();
+    return 0;
+}
+
+unsigned nvrtcGetSupportedArchs(int *archs) {
+    memcpy(archs, known_archs, known_count() * sizeof *archs);
+    return 0;
+}
+
 const char *nvrtcGetErrorString(unsigned error) {
     (void)error;
     return "planted fault";
