@@ -28,11 +28,28 @@ typedef struct card {
     int shared_bytes, lanes;
 } card;
 
-static const card nvidia[] = {{"80", 163 * KIB, 32}, {"86", 99 * KIB, 32}, {"90", 227 * KIB, 32}};
-static const card amd[] = {{"gfx942:sramecc+:xnack-", 64 * KIB, 64},
-                           {"gfx1100", 64 * KIB, 32},
-                           {"gfx1201", 64 * KIB, 32},
-                           {"gfx950", 160 * KIB, 64}};
+static card nvidia[] = {{"80", 163 * KIB, 32}, {"86", 99 * KIB, 32}, {"90", 227 * KIB, 32}};
+static card amd[] = {{"gfx942:sramecc+:xnack-", 64 * KIB, 64},
+                     {"gfx1100", 64 * KIB, 32},
+                     {"gfx1201", 64 * KIB, 32},
+                     {"gfx950", 160 * KIB, 64}};
+
+static void put_first(card *cards, size_t count, const char *wanted) {
+    for (size_t i = 1; i < count; i++) {
+        if (!strstr(wanted, cards[i].arch)) continue;
+        card first = cards[0];
+        cards[0] = cards[i];
+        cards[i] = first;
+    }
+}
+
+/* The cards that $RAPT_EMULATOR_FIRST names, as in "sm_90,gfx1100", trade places with device 0. */
+__attribute__((constructor)) static void order_cards(void) {
+    const char *wanted = getenv("RAPT_EMULATOR_FIRST");
+    if (!wanted) return;
+    put_first(nvidia, sizeof nvidia / sizeof *nvidia, wanted);
+    put_first(amd, sizeof amd / sizeof *amd, wanted);
+}
 
 /* A call in idle.c fails without setting this. */
 static _Thread_local const char *last_failure = "the emulator does not have this call";

@@ -238,6 +238,8 @@ __attribute__((noreturn)) static void report_deadlock(int unstarted) {
     }
     fclose(out);
     emu_now.warp = NULL;
+    /* A caller may cut the message short. */
+    fprintf(stderr, "emulator: every live block waits%s\n", report);
     emu_fail("deadlock: every live block waits%s", report);
 }
 

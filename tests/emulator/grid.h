@@ -62,7 +62,7 @@ struct emu_warp {
     emu_request *requests[EMU_MOST_LANES];
     uint64_t live, ready; /* sets of lanes */
     bool coin;            /* tossed anew at each meeting, for choices that its lanes share */
-    bool peek_failed; /* then what it reads before its next meeting is a guess */
+    bool peek_failed;     /* then what it reads before its next meeting is a guess */
     emu_clock clock;
     struct {
         const char *site;

@@ -9,12 +9,16 @@ import oracle
 import rapt
 from targets import EMULATING, TARGETS
 
+CPU_TARGETS = ["emulated", "emulated-amd"] if EMULATING else ["cpu"]
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], name="device")
+
+@pytest.fixture(
+    params=[*CPU_TARGETS, pytest.param("gpu", marks=pytest.mark.gpu, id="cuda")], name="device"
+)
 def device_or_emulator(request):
-    """Under build/emulate, the host's arrays go to the GPU kernels."""
-    with TARGETS["emulator" if EMULATING else "cpu"].active():
-        yield request.param
+    """Under `emulate`, the host's arrays go to the GPU kernels that each card chooses."""
+    with TARGETS[request.param].active():
+        yield TARGETS[request.param].device
 
 
 def indices(values, device):

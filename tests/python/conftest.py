@@ -9,14 +9,13 @@ with RAPT_SLOW=1.
 """
 
 import functools
-import os
 from typing import NamedTuple
 
 import pytest
 import torch
 
 import rapt
-from targets import pytest_pyfunc_call, target  # noqa: F401
+from targets import SLOW, pytest_pyfunc_call, target  # noqa: F401
 
 GPU_FAMILIES = ("hopper", "portable")
 
@@ -41,7 +40,7 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU, and PyTorch finds none")
-    if item.get_closest_marker("slow") and os.environ.get("RAPT_SLOW") != "1":
+    if item.get_closest_marker("slow") and not SLOW:
         pytest.skip("takes long; run with RAPT_SLOW=1")
 
 

@@ -126,7 +126,7 @@ class Call:
         workspace = memory.hold(f"{run.__name__} workspace", workspace)
         return run(*arguments, workspace=workspace, **options), kernels
 
-    def run(self, device, kernels=None):
+    def run(self, device, kernels=None, backward_kernels=None):
         """Each output by name, on the host, and `kernels`: the names of those that ran."""
         memory = Memory(device)
         inputs = [memory.hold(name, x) for name, x in self.inputs.items()]
@@ -142,6 +142,7 @@ class Call:
         if self.gradients:
             for name in ("out_dtype", "splits"):
                 options.pop(name, None)
+            options["kernels"] = backward_kernels
             if self.d_lse is not None:
                 options["d_lse"] = memory.hold("d_lse", self.d_lse)
             options |= dict.fromkeys(GRADIENTS) | {self.saved: getattr(f, self.saved)}

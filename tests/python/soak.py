@@ -10,7 +10,6 @@ import contextlib
 import faulthandler
 import multiprocessing
 import os
-import re
 import sys
 import threading
 import time
@@ -21,26 +20,27 @@ import torch
 import guarded
 import rapt
 from mixes import SUITES, Mix
-from targets import TARGETS, compare
+from targets import TARGETS, PredictedRefusal, compare
 
-DEFAULT_SUITES = {"hopper": "aligned"}
+DEFAULT_SUITES = {"hopper": "aligned", "decode": "aligned"}  # by family
 HANG_SECONDS = 300
 ROUND = 500
 
 
 def make(target, suite, seed, longest=None):
-    suite = suite or DEFAULT_SUITES.get(target.name, "training")
+    suite = suite or DEFAULT_SUITES.get(target.family, "training")
     usual = 400 if target.device == "cuda" else 140
     return Mix(SUITES[suite], seed, longest or usual)
 
 
 def check(target, mix, seed):
     """Raises if the mix's results are wrong. Returns the names of the kernels that ran."""
-    kernels = target.kernels
     if target.name == "cpu":  # each instruction set takes its turn
         families = rapt.devices()[0].families
         kernels = f"family={families[seed // 23 % len(families)]},workers={1 + seed % 3}"
-    results = mix.call.run(target.device, kernels)
+        results = mix.call.run(target.device, kernels, kernels)
+    else:
+        results = target.results(mix.call)
     compare(target.reference(mix.call), results)
     return results["kernels"]
 
@@ -83,13 +83,13 @@ def work(name, seeds, arguments, deadline):
             try:
                 ran.update(check(target, mix, seed))
                 counts["right"] += 1
-            except rapt.UnsupportedError as refusal:
-                counts[f"refused: {re.sub(r'[0-9]+', 'N', str(refusal))}"] += 1
+            except PredictedRefusal as refusal:
+                counts[f"refused: {refusal}"] += 1
             except Exception as error:
                 counts["WRONG"] += 1
                 if counts["WRONG"] <= arguments.show:
                     print(f"{name} --seed {seed}: {mix}\n    {str(error)[:600]}", flush=True)
-                if not isinstance(error, AssertionError | ValueError):
+                if not isinstance(error, AssertionError | ValueError | rapt.UnsupportedError):
                     counts["not reached"] += len(seeds) - seeds.index(seed) - 1
                     break
     faulthandler.cancel_dump_traceback_later()
@@ -100,7 +100,7 @@ def tasks(arguments):
     """A task's seeds share kernels, so few are compiled twice. The targets advance together."""
     for first in range(0, arguments.count, ROUND):
         for name in arguments.targets:
-            suite = SUITES[arguments.suite or DEFAULT_SUITES.get(name, "training")]
+            suite = SUITES[arguments.suite or DEFAULT_SUITES.get(TARGETS[name].family, "training")]
             step = len(suite.configurations)
             seeds = range(arguments.first, arguments.first + arguments.count)[first : first + ROUND]
             yield from ((name, seeds[start::step]) for start in range(min(step, len(seeds))))

@@ -1,7 +1,7 @@
 """The back ends that the contract holds on, as the fixture `target`.
 
-Under build/emulate it is the emulator; otherwise the CPU, the GPU's default choice and each GPU
-family. $RAPT_TARGETS, such as "hopper,portable", picks others.
+They are the CPU, the GPU's default choice and each GPU family or, under `emulate`, the same on an
+emulated H100 and an emulated MI300. $RAPT_TARGETS, such as "hopper,portable", picks others.
 """
 
 import contextlib
@@ -14,18 +14,32 @@ import torch
 
 import oracle
 import rapt
+import refusals
 from guarded import Call
 
 # With more scores than this, the oracle is faster on the GPU.
 FEW_SCORES = 500_000
 
 
+class PredictedRefusal(Exception):
+    """A forced family refused a call, as its list of features or its limits say that it will."""
+
+
 @dataclass(frozen=True)
 class Target:
     name: str
     device: str
-    kernels: str | None = None
+    family: str | None = None
     emulated: int = 0  # the rapt_device whose back end is given the host's arrays
+
+    @property
+    def kernels(self):
+        return self.family and f"family={self.family}"
+
+    @property
+    def backward_kernels(self):
+        """The decode family has no backward pass, so that one is left to the default choice."""
+        return None if self.family == "decode" else self.kernels
 
     @contextlib.contextmanager
     def active(self):
@@ -48,17 +62,28 @@ class Target:
     def exact(self, *tensors, **options):
         return self.reference(Call(*tensors, **options))
 
+    def results(self, call):
+        try:
+            return call.run(self.device, self.kernels, self.backward_kernels)
+        except rapt.UnsupportedError as refusal:
+            reasons = self.family and refusals.predicted(self.family, "sm_90", call)
+            if not reasons:
+                raise
+            raise PredictedRefusal(f"{self.family} does not take {', '.join(reasons)}") from refusal
+
     def run(self, *tensors, **options):
         """Takes guarded.Call's arguments, and returns its results as attributes."""
-        return SimpleNamespace(**Call(*tensors, **options).run(self.device, self.kernels))
+        return SimpleNamespace(**self.results(Call(*tensors, **options)))
 
     def check(self, *tensors, **options):
         """`run`, which must agree with the oracle, as must rapt.attention."""
         call = Call(*tensors, **options)
+        results = self.results(call)
         reference = self.reference(call)
-        results = call.run(self.device, self.kernels)
         compare(reference, results)
-        compare(reference, call.run_with_autograd(self.device, self.kernels))
+        # An emulated family would only run the same kernels again.
+        if not (self.emulated and self.family):
+            compare(reference, call.run_with_autograd(self.device, self.kernels))
         return SimpleNamespace(**results)
 
 
@@ -71,15 +96,23 @@ TARGETS = {
     t.name: t
     for t in (
         Target("cpu", "cpu"),
-        Target("emulator", "cpu", emulated=1),
-        Target("emulator-amd", "cpu", emulated=2),
         Target("gpu", "cuda"),
-        Target("hopper", "cuda", "family=hopper"),
-        Target("portable", "cuda", "family=portable"),
+        Target("hopper", "cuda", "hopper"),
+        Target("portable", "cuda", "portable"),
+        Target("emulated", "cpu", emulated=1),
+        Target("emulated-hopper", "cpu", "hopper", emulated=1),
+        Target("emulated-decode", "cpu", "decode", emulated=1),
+        Target("emulated-portable", "cpu", "portable", emulated=1),
+        Target("emulated-amd", "cpu", emulated=2),
     )
 }
 EMULATING = "emulator" in os.environ.get("RAPT_CUDA_DRIVER", "")
-USUAL = "emulator" if EMULATING else "cpu,gpu,hopper,portable"
+SLOW = os.environ.get("RAPT_SLOW") == "1"
+USUAL = "cpu,gpu,hopper,portable"
+if EMULATING:
+    # Host arrays go to the first card of a kind.
+    os.environ.setdefault("RAPT_EMULATOR_FIRST", "sm_90")
+    USUAL = "emulated-hopper,emulated-decode,emulated-portable,emulated-amd"
 CHOSEN = [TARGETS[name] for name in os.environ.get("RAPT_TARGETS", USUAL).split(",")]
 
 
@@ -96,10 +129,8 @@ def target(request):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem):
-    """Only the Hopper family may refuse a problem: the default choice then takes another."""
+    """Any other refusal fails the test."""
     try:
         return (yield)
-    except rapt.UnsupportedError as refusal:
-        if pyfuncitem.funcargs.get("target") is TARGETS["hopper"]:
-            pytest.skip(str(refusal))
-        raise
+    except PredictedRefusal as refusal:
+        pytest.skip(str(refusal))

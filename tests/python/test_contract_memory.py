@@ -130,6 +130,7 @@ def both_passes(target, t, **options):
     inputs = t["q"], t["k"], t["v"]
     f = rapt.forward(*inputs, out=t["out"], stats=True, **options)
     gradients = {name: x for name, x in t.items() if name in ("d_q", "d_k", "d_v", "d_bias")}
+    options["kernels"] = target.backward_kernels
     rapt.backward(t["d_out"], *inputs, f.out, stats=f.stats, **gradients, **options)
     return {"out": f.out.clone()} | {name: x.clone() for name, x in gradients.items()}
 
@@ -196,6 +197,8 @@ def test_a_skewed_batch_needs_workspace_for_its_tokens_only(target):
     # Padding each sequence to the longest would take 4 GiB, and to one tile 128 MiB.
     limit = 16 * 4 * x.numel()
     assert rapt.plan_forward(x, x, x, stats=stats, **options).workspace_size < limit
+    # For this very reason, the Hopper family leaves backward over such a batch to another.
+    options["kernels"] = None if target.family == "hopper" else target.backward_kernels
     assert rapt.plan_backward(x, x, x, x, x, stats=stats, **options).workspace_size < limit
 
 

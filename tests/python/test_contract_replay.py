@@ -18,10 +18,16 @@ def needs_gpu(target):
         pytest.skip("graphs and streams exist only on a GPU")
 
 
+def needs_backward(target):
+    if target.family == "decode":
+        pytest.skip("the decode family has no backward pass")
+
+
 class DropoutProbe:
     """With V = dO = I, the output is the dropped-out probabilities and dV is their transpose."""
 
     def __init__(self, target):
+        needs_backward(target)
         self.q, self.k = (normal(128, dim=128).to(target.device) for _ in range(2))
         self.identity = torch.eye(128, dtype=BF16, device=target.device)[None, :, None]
         self.options = {"causal": True, "dropout": 0.5, "kernels": target.kernels}
@@ -78,6 +84,7 @@ def test_each_replay_of_a_graph_draws_a_new_mask(target):
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("causal", [False, True])
 def test_determinism(target, causal, biased):
+    needs_backward(target)
     tokens, runs = (200, 2) if target.emulated else (1024, 100 if target.device == "cuda" else 3)
     q, k, v, d_out = (x.to(target.device) for x in problem(tokens, tokens, heads=8, kv_heads=2))
     options = {"causal": causal, "deterministic": True, "kernels": target.kernels}

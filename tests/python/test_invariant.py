@@ -13,7 +13,7 @@ from caches import (
     offsets_of,
     paged,
 )
-from targets import EMULATING
+from targets import EMULATING, SLOW
 
 TOKENS, HEADS, KV_HEADS = 300, 4, 2
 
@@ -79,7 +79,7 @@ def test_packed_among_63_others(prompt):
 
 @pytest.mark.parametrize("chunk", [1, 37, 128])
 def test_in_chunks_and_token_by_token(prompt, chunk):
-    for start in range(0, TOKENS, chunk):
+    for start in range(0, TOKENS, max(chunk, 23) if EMULATING and not SLOW else chunk):
         tokens = slice(start, start + chunk)
         keys = slice(0, start + chunk)
         out, lse = prompt.attend(prompt.q[:, tokens], prompt.k[:, keys], prompt.v[:, keys])
@@ -116,8 +116,6 @@ def test_with_fewer_processors(prompt, resources):
 @pytest.mark.parametrize("window", [None, (1100, None)], ids=["whole", "window"])
 def test_long_fp8_rows(device, window):
     """Hopper moves fp8's sums aside every thousand keys or so, wherever a row's tile starts."""
-    if EMULATING:
-        pytest.skip("2500 tokens take the emulator too long")
     q, k, v = (normal(1, 2500, 1, 128, device=device, dtype=torch.float8_e4m3fn) for _ in "qkv")
     options = {"causal": True, "invariant": True, "window": window, "out_dtype": torch.float32}
     whole = rapt.attention(q, k, v, **options)

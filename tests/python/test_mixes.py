@@ -5,6 +5,7 @@ import pytest
 import rapt
 import soak
 from mixes import SUITES, all_pairs, pairs
+from targets import SLOW, PredictedRefusal
 
 MIXES = 500
 
@@ -17,29 +18,35 @@ def test_the_mixes_hold_every_pair_of_choices(name):
 
 
 def assert_right(target, suite, seeds):
+    """Returns how many mixes were refused, each as its family's list or limits predict."""
     failures, refused = [], 0
     for seed in seeds:
         mix = soak.make(target, suite, seed)
         try:
             soak.check(target, mix, seed)
-        except AssertionError as error:
+        except PredictedRefusal:
+            refused += 1
+        except (AssertionError, RuntimeError, rapt.UnsupportedError) as error:
             flags = f"--suite {suite} " * bool(suite) + f"--seed {seed}"
             failures.append(f"soak.py {target.name} {flags}: {mix}\n    {error}")
-        except rapt.UnsupportedError:
-            refused += 1
-            # The Hopper family may refuse some. If it refuses all, the test is skipped.
-            if target.name != "hopper" or refused == len(seeds):
-                raise
     assert not failures, "\n".join([f"{len(failures)} mixes are wrong", *failures[:10]])
+    return refused
+
+
+def sample(target, usual, emulated):
+    return emulated if target.emulated and not SLOW else usual
 
 
 @pytest.mark.parametrize("part", range(4))
 def test_training_mixes(target, part):
-    assert_right(target, None, range(part, MIXES, 4))
+    refused = assert_right(target, None, range(part, sample(target, MIXES, 100), 4))
+    # Each family gets a suite that it takes whole, but decoding has no dropout.
+    assert not refused or target.family == "decode"
 
 
 def test_serving_mixes(target):
-    assert_right(target, "serving", range(60 if target.emulated else MIXES))
+    seeds = range(sample(target, MIXES, 60))
+    assert assert_right(target, "serving", seeds) < len(seeds)
 
 
 @pytest.mark.parametrize("suite", ["training-wide", "serving-wide"])

@@ -1,0 +1,88 @@
+"""Which calls a forced kernel family may refuse: those with a feature that is not on its list, and
+those past one of its documented limits. Both are worked out from the call, not from the refusal."""
+
+import functools
+import subprocess
+
+import torch
+
+from rapt.bench._cases import _program
+from samples import E4M3, F32
+
+# The features that some family lacks. One that is missing here predicts no refusal.
+FEATURES = {
+    "fp32": lambda q, k, o: q.dtype == F32,
+    "e4m3fnuz": lambda q, k, o: q.dtype == torch.float8_e4m3fnuz,
+    "fp8_cache": lambda q, k, o: k.dtype != q.dtype,
+    "qv": lambda q, k, o: "qv" in o,
+    "splits": lambda q, k, o: o.get("splits", 0) > 1,
+    "dropout": lambda q, k, o: o.get("dropout"),
+    "invariant": lambda q, k, o: o.get("invariant"),
+    "any_layout": lambda q, k, o: o.get("any_layout"),
+}
+
+
+@functools.cache
+def lists_of(arch):
+    """The words of the features that each (family, pass) takes."""
+    command = [_program(), "info", "--features", arch]
+    rows = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    cells = (row.split("\t") for row in rows)
+    return {(family, name): set(words.split()) for _, family, name, words in cells}
+
+
+def is_aligned(x):
+    steps = [step for step, size in zip(x.stride()[:-1], x.shape, strict=False) if size > 1]
+    sizes = (x.shape[-1], x.storage_offset(), *steps)
+    return x.stride(-1) == 1 and all(n * x.element_size() % 16 == 0 for n in sizes)
+
+
+def hopper_limits(call, backward):
+    (q, k, v), o = call.inputs.values(), call.options
+    tensors, outputs = [q, k, v, *[call.d_out] * backward], ["out", *call.gradients]
+    dims, fp8 = (q.shape[-1], v.shape[-1]), q.dtype == E4M3
+    scale, cap = abs(o.get("scale", dims[0] ** -0.5)), o.get("softcap", 0)
+    hides_first_keys = o.get("window", [None])[0] is not None or o.keys() & {
+        "chunk",
+        "mask",
+        "block_mask",
+    }
+    sequences = len(o.get("q_offsets", ())) - 1
+    return {
+        "wide heads": max(dims) > (256 if backward or fp8 else 512),
+        "unaligned rows": not all(map(is_aligned, tensors))
+        or any(
+            call.layouts.get(name) in ("inner_stride_2", "misaligned")
+            for name in outputs
+            if name in ("out", "d_q", "d_k", "d_v")
+        ),
+        "tokens that share an address": any(x.shape[-3] > 1 and not x.stride(-3) for x in tensors),
+        "dropout in fp8": fp8 and o.get("dropout"),
+        "invariant fp8 that hides its first keys": fp8 and o.get("invariant") and hides_first_keys,
+        "no d_q, d_k or d_v": backward and not call.gradients.keys() & {"d_q", "d_k", "d_v"},
+        "many short sequences": backward and sequences > 64 and 16 * sequences > len(q),
+        "a scale or cap at the end of fp32": scale > 2.0**126
+        or cap > 2.0**100
+        or (cap and scale and not 2.0**-126 <= scale / cap <= 2.0**100),
+    }
+
+
+def decode_limits(call, _):
+    return {"unaligned k or v": not all(is_aligned(call.inputs[name]) for name in "kv")}
+
+
+LIMITS = {"hopper": hopper_limits, "decode": decode_limits}
+
+
+def predicted(family, arch, call):
+    """Why the family may refuse the call: an empty list if it must take it."""
+    q, k, _ = call.inputs.values()
+    lists = lists_of(arch)
+    backward = bool(call.gradients) and (family, "bwd") in lists
+    features = {word for word, has in FEATURES.items() if has(q, k, call.options)}
+    unlisted = features - lists[family, "fwd"]
+    if backward:
+        features |= {"wide_d_out"} if call.d_out.dtype != q.dtype else set()
+        unlisted |= features - {"splits"} - lists[family, "bwd"]
+    limits = LIMITS[family](call, backward) if family in LIMITS else {}
+    return [*sorted(unlisted), *(name for name, passed in limits.items() if passed)]
