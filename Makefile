@@ -125,11 +125,17 @@ lint-tidy: extension
 test-python: extension ## Run pytest, but for the tests that need a GPU
 	$(parallel_pytest) -m 'not gpu'
 
-test-emulated: extension ## Run the contract and the mixes of options on emulated GPUs
+emulator_log = $(CURDIR)/build/emulator/kernels-run
+emulated_tests = $(foreach name,contract_* mixes accuracy serving serving_append invariant, \
+                           tests/python/test_$(name).py)
+
+test-emulated: extension ## Run the GPU kernels on the emulator, and plant faults in them
 	cmake -S . -B build/emulator --log-level=WARNING -DCMAKE_C_COMPILER=$(test_cc) -DRAPT_TESTS=ON
 	cmake --build build/emulator --target rapt_emulator -- -s
-	build/emulator/emulate $(parallel_pytest) tests/python/test_contract_*.py \
-	    tests/python/test_mixes.py tests/python/test_accuracy.py
+	rm -f $(emulator_log)
+	RAPT_EMULATOR_LOG=$(emulator_log) build/emulator/emulate $(parallel_pytest) -m 'not gpu' \
+	    tests/emulator $(emulated_tests)
+	$(python) tests/emulator/executed.py $(emulator_log)
 
 test-c: tools ## Run the C tests, the fuzzers and the GPU emulator under ASan and UBSan
 	$(sanitized) -B build/address $(fuzzed)
