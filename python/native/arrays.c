@@ -39,14 +39,6 @@ static bool check_axes(const array *a) {
            fail(PyExc_ValueError, "%s has too many axes: %d", a->name, a->axes);
 }
 
-static bool method_says_true(PyObject *object, const char *method) {
-    PyObject *answer = PyObject_CallMethod(object, method, NULL);
-    bool is_true = answer == Py_True;
-    Py_XDECREF(answer);
-    PyErr_Clear();
-    return is_true;
-}
-
 static bool read_torch(array *a, place *where) {
     dl_tensor view;
     if (!torch_view(a->object, &view) ||
@@ -73,10 +65,6 @@ static bool read_torch(array *a, place *where) {
         if (elements[e].code == view.code && elements[e].bits == view.bits) {
             a->element = elements[e].element;
         }
-    }
-    /* A lazily negated view is part of a complex tensor, so its elements are never adjacent. */
-    if (a->axes && a->stride[a->axes - 1] != 1 && method_says_true(a->object, "is_neg")) {
-        return fail(PyExc_ValueError, "%s is a negated view; call resolve_neg() on it", a->name);
     }
     return true;
 }

@@ -8,7 +8,7 @@ enum { NEEDS_GRAD = 1, NEEDS_DISPATCH = 2, NEEDS_AUTOCAST = 4 };
 /* Lent by rapt/torch/_library.py. `intercepted` is a tuple of functions, of which one returns true
  * when something must see each operator. */
 static struct {
-    PyObject *tensor, *parameter, *mark_written;
+    PyObject *tensor, *parameter, *is_neg, *mark_written;
     PyObject *grad_enabled, *autocast_enabled, *intercepted, *forward_ad;
 } torch;
 
@@ -29,7 +29,8 @@ PyObject *eager_start(PyObject *self, PyObject *args) {
     names.current_level = PyUnicode_InternFromString("_current_level");
     names.dropout = PyUnicode_InternFromString("dropout");
     names.out = PyUnicode_InternFromString("out");
-    if (PyErr_Occurred() || !torch_start(module)) return NULL;
+    torch.is_neg = PyErr_Occurred() ? NULL : PyObject_GetAttrString(torch.tensor, "is_neg");
+    if (!torch.is_neg || !torch_start(module)) return NULL;
     kept = Py_NewRef(args);
     Py_RETURN_NONE;
 }
@@ -51,21 +52,53 @@ static bool in_dual_level(void) {
 }
 
 static int needs_of_modes(void) {
-    int needs = truth_of(PyObject_CallNoArgs(torch.autocast_enabled)) ? NEEDS_AUTOCAST : 0;
+    int needs = in_dual_level() ? NEEDS_DISPATCH : 0;
+    if (torch_dispatches_plainly()) return needs;
+    if (truth_of(PyObject_CallNoArgs(torch.autocast_enabled))) needs |= NEEDS_AUTOCAST;
     for (Py_ssize_t n = PyTuple_Size(torch.intercepted) - 1; n >= 0; n--) {
         if (truth_of(PyObject_CallNoArgs(PyTuple_GetItem(torch.intercepted, n)))) {
             return needs | NEEDS_DISPATCH;
         }
     }
-    return in_dual_level() ? needs | NEEDS_DISPATCH : needs;
+    return needs;
 }
 
-static int needs_of(PyObject *object) {
+/* PyTorch negates some views lazily, and gives some zeros no memory. Its dispatcher makes both
+ * real. Any other tensor without data is refused when it is read, unless the call is on meta. */
+static bool is_lazy(PyObject *tensor, bool is_q) {
+    dl_tensor view;
+    if (!torch_view(tensor, &view)) {
+        PyErr_Clear();
+        return is_q && truth_of(PyObject_GetAttr(tensor, names.is_meta));
+    }
+    if (!view.data) return truth_of(PyObject_CallMethod(tensor, "_is_zerotensor", NULL));
+    return truth_of(PyObject_CallFunctionObjArgs(torch.is_neg, tensor, NULL));
+}
+
+static int needs_of(PyObject *object, bool is_q) {
     PyObject *type = (PyObject *)Py_TYPE(object);
     if (type != torch.tensor && type != torch.parameter) {
         return torch_is_tensor(object) ? NEEDS_DISPATCH : 0;
     }
-    return truth_of(PyObject_GetAttr(object, names.requires_grad)) ? NEEDS_GRAD : 0;
+    return (truth_of(PyObject_GetAttr(object, names.requires_grad)) ? NEEDS_GRAD : 0) |
+           (is_lazy(object, is_q) ? NEEDS_DISPATCH : 0);
+}
+
+/* Of the values in a dict, or in a tuple of dicts. Negative on an error. */
+static int needs_of_dicts(PyObject *dicts) {
+    int needs = 0;
+    bool several = PyTuple_Check(dicts);
+    for (Py_ssize_t n = several ? PyTuple_Size(dicts) : 1; n-- > 0;) {
+        PyObject *value, *dict = several ? PyTuple_GetItem(dicts, n) : dicts;
+        if (!PyDict_Check(dict)) {
+            fail_type("the options", "a dict", dict);
+            return -1;
+        }
+        for (Py_ssize_t at = 0; PyDict_Next(dict, &at, NULL, &value);) {
+            if (value != Py_None && !PyBool_Check(value)) needs |= needs_of(value, false);
+        }
+    }
+    return needs;
 }
 
 /* Negative on an error. */
@@ -77,21 +110,13 @@ static int classify(PyObject *const *arguments) {
             return -1;
         }
     }
-    if (!PyDict_Check(arguments[3])) {
-        fail_type("the options", "a dict", arguments[3]);
-        return -1;
-    }
-    int needs = needs_of_modes();
-    for (int n = 0; n < 3; n++) needs |= needs_of(arguments[n]);
-    PyObject *value;
-    for (Py_ssize_t at = 0; PyDict_Next(arguments[3], &at, NULL, &value);) {
-        needs |= needs_of(value);
-    }
+    int needs = needs_of_dicts(arguments[3]);
+    if (needs < 0) return needs;
+    needs |= needs_of_modes();
+    for (int n = 0; n < 3; n++) needs |= needs_of(arguments[n], n == 0);
     if (needs & NEEDS_GRAD && !truth_of(PyObject_CallNoArgs(torch.grad_enabled)))
         needs &= ~NEEDS_GRAD;
-    bool dispatch =
-        needs & NEEDS_DISPATCH || truth_of(PyObject_GetAttr(arguments[0], names.is_meta));
-    return dispatch ? needs | NEEDS_DISPATCH : needs;
+    return needs;
 }
 
 PyObject *eager_needs(PyObject *const *arguments) {
@@ -126,7 +151,8 @@ static PyObject *build_anew(PyObject *const *arguments, call *c) {
 PyObject *eager_attend(PyObject *const *arguments) {
     int needs = classify(arguments);
     if (needs < 0) return NULL;
-    if (needs || is_on(arguments[3], names.dropout)) return PyLong_FromLong(needs);
+    if (needs || !PyDict_Check(arguments[3]) || is_on(arguments[3], names.dropout))
+        return PyLong_FromLong(needs);
 
     call c;
     PyObject *out = repeat_build(arguments, &c);

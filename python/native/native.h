@@ -74,6 +74,8 @@ bool array_bind(const array *a, const layout *l, rapt_tensor *tensor, int64_t *s
 /* torch.c */
 
 bool torch_start(PyObject *module);
+/* True only if this thread has no autocast, mode, transform or tracer. */
+bool torch_dispatches_plainly(void);
 bool torch_is_tensor(PyObject *object);
 bool torch_view(PyObject *object, dl_tensor *view);
 /* Fills in the stream, or the threads. */

@@ -82,6 +82,19 @@ bool torch_start(PyObject *module) {
     return true;
 }
 
+bool torch_dispatches_plainly(void) {
+    /* The keys that this thread adds to each call and takes from it, as differences from the
+     * default. They are private, so they may be missing. */
+    static _Thread_local const uint64_t *keys;
+    static const uint64_t unknown[] = {1, 1};
+    if (!keys) {
+        void *library = dlopen("libc10.so", RTLD_LAZY | RTLD_NOLOAD);
+        keys = library ? dlsym(library, "_ZN3c104impl26raw_local_dispatch_key_setE") : NULL;
+        if (!keys) keys = unknown;
+    }
+    return !keys[0] && !keys[1];
+}
+
 bool torch_is_tensor(PyObject *object) {
     return torch.tensor && PyObject_TypeCheck(object, (PyTypeObject *)torch.tensor);
 }

@@ -71,26 +71,8 @@ def scaled_dot_product_attention(
     true; any other is added to the scores.
     """
     calls = _calls_for("query", query)
-    options: Named = {"heads_first": True, "scale": scale}
-    if is_causal:
-        options["causal"] = is_causal
-        options["align"] = "top_left"
-    if dropout_p:
-        options["dropout"] = dropout_p
-    if attn_mask is not None:
-        options.update(calls.mask_options(attn_mask))
-    try:
-        q, k, v = query.shape, key.shape, value.shape
-    except AttributeError:
-        q = k = v = []  # the general path names the argument
-    if (
-        len(q) == len(k) == len(v) == 4
-        and q[0] == k[0] == v[0]
-        and k[1] == v[1]
-        and (enable_gqa or q[1] == k[1])
-    ):
-        return calls.attention(query, key, value, (), options)
-    return _sdpa.attend(calls, query, key, value, options, enable_gqa)
+    out = _sdpa.attend(calls, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    return calls.in_order_of(query, out)
 
 
 def forward(
@@ -119,7 +101,7 @@ def forward(
         "max_logit": max_logit,
         "probs": probs,
         "dropout_mask": dropout_mask,
-        "dropout_state": bool(options.get("dropout")) if dropout_state is None else dropout_state,
+        "dropout_state": _buffers.may_drop(options) if dropout_state is None else dropout_state,
         "workspace": workspace,
     }
     results = _calls_for("q", q).forward(q, k, v, requests, options)

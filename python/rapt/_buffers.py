@@ -5,12 +5,16 @@ The extension checks every shape afterwards, so these functions only have to get
 `left` stay True, for the extension to allocate.
 """
 
+import sys
 from collections.abc import Container
 from typing import Any, Protocol
 
+from rapt import _native
 from rapt._types import Array, Named
 
-GRADIENTS = ("d_q", "d_k", "d_v", "d_bias", "d_sinks")
+GRADIENTS = tuple(
+    name for name, roles in _native.fields.items() if name[:2] == "d_" and roles[2] == "written"
+)
 
 
 class Library(Protocol):
@@ -38,9 +42,18 @@ def check_inputs(q: Array, k: Array, v: Array) -> None:
     check_axes("v", v, (3, 4))
 
 
+def may_drop(options: Named) -> bool:
+    """Whether dropout may be on. A rate in an array has no value yet while it is being compiled."""
+    rate = options.get("dropout")
+    if rate is None or isinstance(rate, (int, float)):
+        return bool(rate)
+    torch = sys.modules.get("torch")
+    return (torch is not None and torch.compiler.is_compiling()) or bool(rate)
+
+
 def seeded(library: Library, q: Array, options: Named) -> Named:
     """Return the options, with a seed if dropout needs one."""
-    if options.get("dropout") and options.get("seed") is None:
+    if "dropout" in options and options.get("seed") is None and may_drop(options):
         return {**options, "seed": library.draw_seed(q)}
     return options
 
@@ -92,7 +105,9 @@ def _side_result(library: Library, name: str, q: Array, k: Array, options: Named
     return library.empty(q, shape, library.dtype("float32" if name == "probs" else "bool"))
 
 
-def _check_out_dtype(out: Array, out_dtype: Any) -> None:
+def check_out(out: Array, out_dtype: Any) -> None:
+    if out is None or out is False:
+        raise ValueError("out cannot be left out: it must be True or an array")
     if out_dtype is not None and getattr(out, "dtype", out_dtype) != out_dtype:
         raise ValueError(f"out_dtype is {out_dtype}, but out has type {out.dtype}")
 
@@ -119,9 +134,7 @@ def for_forward(
             buffers[name] = _out(library, q, v, options)
         else:
             buffers[name] = _side_result(library, name, q, k, options)
-    if "out" not in buffers:
-        raise ValueError("out cannot be left out: it must be True or an array")
-    _check_out_dtype(buffers["out"], options.get("out_dtype"))
+    check_out(buffers.get("out"), options.get("out_dtype"))
     return buffers
 
 
@@ -164,7 +177,7 @@ def for_merge(
     check_axes("lses", lses)
     if out is None:
         out = library.empty(outs, outs.shape[1:], outs.dtype if out_dtype is None else out_dtype)
-    _check_out_dtype(out, out_dtype)
+    check_out(out, out_dtype)
     if lse is None:
         lse = library.swapped(outs, outs.shape[1:-1], library.dtype("float32"), outs.ndim - 4)
     return out, lse

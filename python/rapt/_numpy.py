@@ -69,6 +69,11 @@ def expand(array: Array, shape: tuple[int, ...]) -> Array:
     return np.broadcast_to(array, shape)
 
 
+def in_order_of(query: Array, out: Array) -> Array:
+    """NumPy reshapes an array in any order, so none is worth a copy."""
+    return out
+
+
 def mask_options(mask: Array) -> Named:
     _buffers.check_axes("attn_mask", mask)
     return {"mask" if mask.dtype == np.bool_ else "bias": mask}

@@ -1,4 +1,4 @@
-"""Brings the shapes that PyTorch's scaled_dot_product_attention broadcasts down to four axes."""
+"""Turns the arguments of PyTorch's scaled_dot_product_attention into Rapt's, with four axes."""
 
 import math
 from typing import Any
@@ -51,7 +51,9 @@ def _head_counts(q: Array, k: Array, v: Array, grouped: bool) -> tuple[int, int]
     return heads, keys if keys == values else heads
 
 
-def attend(calls: Any, q: Array, k: Array, v: Array, options: Named, grouped: bool) -> Array:
+def _attend_folded(
+    calls: Any, q: Array, k: Array, v: Array, options: Named, grouped: bool
+) -> Array:
     for name, array in (("query", q), ("key", k), ("value", v)):
         check_axes(name, array)
         if array.ndim < 2:
@@ -71,3 +73,53 @@ def attend(calls: Any, q: Array, k: Array, v: Array, options: Named, grouped: bo
             shared = all(size == 1 for size in mask.shape[:-3])
             options[name] = mask.reshape(mask.shape[-3:]) if shared else _fold(calls, mask, batch)
     return calls.attention(q, k, v, (), options).reshape(shape)
+
+
+def _causal_align(bias: Any, q: Array, k: Array, is_causal: bool) -> str:
+    """Read a torch.nn.attention.bias.CausalBias, which holds no data."""
+    if bias.variant.name == "UPPER_LEFT":
+        return "top_left"  # the same triangle at every size
+    check_axes("query", q)
+    check_axes("key", k)
+    own, wanted = (bias.seq_len_q, bias.seq_len_kv), (*q.shape[-2:-1], *k.shape[-2:-1])
+    if own != wanted:
+        raise ValueError(f"attn_mask is causal_lower_right{own}; its sizes must be {wanted}")
+    # Of two triangles, the smaller lies within the other.
+    return "top_left" if is_causal and own[0] <= own[1] else "bottom_right"
+
+
+def attend(
+    calls: Any,
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Array,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+    grouped: bool,
+) -> Array:
+    options: Named = {"heads_first": True, "scale": scale}
+    if is_causal:
+        options["causal"] = is_causal
+        options["align"] = "top_left"
+    if type(dropout) is not float or dropout:
+        options["dropout"] = dropout
+    if mask is not None:
+        if hasattr(mask, "variant"):
+            options["align"] = _causal_align(mask, query, key, is_causal)
+            options["causal"] = True
+        else:
+            options.update(calls.mask_options(mask))
+    try:
+        q, k, v = query.shape, key.shape, value.shape
+    except AttributeError:
+        q = k = v = []  # the general path names the argument
+    if (
+        len(q) == len(k) == len(v) == 4
+        and q[0] == k[0] == v[0]
+        and k[1] == v[1]
+        and (grouped or q[1] == k[1])
+    ):
+        return calls.attention(query, key, value, (), options)
+    return _attend_folded(calls, query, key, value, options, grouped)

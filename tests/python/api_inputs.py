@@ -6,6 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -59,6 +60,27 @@ class Operators(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         self.names.append(operator.name())
         return operator(*args, **(kwargs or {}))
+
+
+@pytest.fixture
+def rapt_calls(monkeypatch):
+    """A list that grows with each forward pass that the extension runs."""
+    calls = []
+    attend, run = rapt._native.attend, rapt._native.run
+
+    def counted_attend(*arguments):
+        result = attend(*arguments)
+        calls.extend([] if isinstance(result, int) else [1])
+        return result
+
+    def counted_run(backward, *arguments):
+        result = run(backward, *arguments)
+        calls.extend([] if backward else [1])
+        return result
+
+    monkeypatch.setattr(rapt._native, "attend", counted_attend)
+    monkeypatch.setattr(rapt._native, "run", counted_run)
+    return calls
 
 
 def run_python(script):

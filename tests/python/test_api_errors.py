@@ -26,7 +26,6 @@ BAD_ARGUMENTS = [
     ({"k": K.half()}, ValueError, "k is fp16, but here it must be fp32"),
     ({"k": K.to("meta")}, TypeError, "k must be a dense tensor"),
     ({"k": K.to_sparse()}, TypeError, "k must be a dense tensor"),
-    ({"k": torch.complex(K, K).conj().imag}, ValueError, "negated view"),
     ({"k": Q[:, :, :3], "v": Q[:, :, :3]}, ValueError, "does not divide"),
     ({"casual": True}, TypeError, "unknown option 'casual'"),
     ({"causal": "no"}, TypeError, "causal must be a bool, not str"),

@@ -1,6 +1,7 @@
 """rapt.scaled_dot_product_attention and rapt.torch.enable(), against PyTorch's own attention."""
 
 import inspect
+import itertools
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.nn.attention import SDPBackend, bias, sdpa_kernel
 
 import rapt
 from api_inputs import Operators, assert_near, assert_same_function, dtype_on, normal
+from api_inputs import rapt_calls as rapt_calls
 
 sdpa = rapt.scaled_dot_product_attention
 
@@ -78,6 +80,31 @@ def test_causal_bias_objects(device):
     assert_near(sdpa(q, k, v, bias.causal_upper_left(5, 7)), stock(q, k, v, keep.tril()))
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(3, 8), (8, 3), (5, 5)])
+@pytest.mark.filterwarnings("ignore:Lower right causal bias")
+def test_is_causal_applies_beside_a_causal_bias_object(queries, keys):
+    q, k, v = (normal("cpu", 1, 2, tokens, 8) for tokens in (queries, keys, keys))
+    keep = torch.ones(queries, keys, dtype=torch.bool).tril()
+    for make, diagonal in ((bias.causal_lower_right, keys - queries), (bias.causal_upper_left, 0)):
+        got = sdpa(q, k, v, make(queries, keys), is_causal=True)
+        assert_near(got, stock(q, k, v, keep.tril(diagonal)))
+
+
+@pytest.mark.parametrize("sizes", [(5, 6), (8, 8), (3, 9)])
+def test_a_lower_right_object_must_have_the_calls_sizes(sizes):
+    q, k = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 8, 8)
+    with pytest.raises(ValueError, match=r"sizes must be \(3, 8\)"):
+        sdpa(q, k, k, bias.causal_lower_right(*sizes))
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_the_output_is_stored_as_the_query_is(order):
+    q = torch.empty_permuted((2, 3, 5, 8), (*order, 3)).normal_()
+    out = sdpa(q, q, q)
+    assert out.stride() == q.stride()
+    assert_near(out, stock(q, q, q))
+
+
 def test_dropout_keeps_the_mean():
     q, v = torch.zeros(1, 4, 256, 8), torch.ones(1, 4, 256, 8)
     out = sdpa(q, q, v, None, 0.25)
@@ -88,15 +115,6 @@ def test_grouped_heads_need_their_flag():
     q, k = torch.randn(1, 4, 5, 8), torch.randn(1, 2, 5, 8)
     with pytest.raises(ValueError, match="enable_gqa"):
         sdpa(q, k, k)
-
-
-@pytest.fixture
-def rapt_calls(monkeypatch):
-    """A list that grows with each call into the extension's direct paths."""
-    calls = []
-    attend = rapt._native.attend
-    monkeypatch.setattr(rapt._native, "attend", lambda *x: calls.append(1) or attend(*x))
-    return calls
 
 
 def test_enable_lasts_for_its_block(rapt_calls):

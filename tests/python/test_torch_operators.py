@@ -1,5 +1,6 @@
 """The rapt:: operators under PyTorch's compiler, export, transforms and modes."""
 
+import ctypes
 import io
 from functools import partial
 
@@ -12,6 +13,7 @@ from torch.utils import checkpoint
 import rapt
 import rapt.torch
 from api_inputs import (
+    Operators,
     assert_near,
     assert_same_function,
     indices,
@@ -363,3 +365,13 @@ def test_the_operator_refuses_higher_and_forward_derivatives():
     for derive in (second_by_autograd, tangent):
         with pytest.raises(NotImplementedError, match="derivatives of attention"):
             derive(lambda x: ops.attention(x, x, x)[0], q)
+
+
+def test_pytorch_still_has_the_keys_that_spare_a_call_four_questions():
+    library = ctypes.CDLL("libc10.so")
+    keys = (ctypes.c_uint64 * 2).in_dll(library, "_ZN3c104impl26raw_local_dispatch_key_setE")
+    assert not any(keys)
+    for context in (Operators(), torch.autocast("cpu")):
+        with context:
+            assert any(keys)
+    torch.vmap(lambda x: x + 1 / any(keys))(torch.ones(1))

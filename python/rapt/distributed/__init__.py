@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import rapt
+from rapt.torch._autograd import frozen, gradient_of
 
 from ._all_to_all import AllToAll, splits_heads
 from ._layout import Geometry, cut, join, part_length
@@ -78,15 +80,16 @@ def attention(
         facts |= {"v": _describe(v), "layout": layout, "documents": str(geometry.documents)}
         facts |= {name: _spell(options.get(name)) for name in sorted(_SHARED_OPTIONS)}
         peers.agree(facts | {"strategy": strategy, "return_lse": str(bool(return_lse))})
-    if options.get("dropout"):
-        if "seed" not in options:
-            options["seed"] = peers.from_first(torch.randint(2**63 - 1, (1,), device=q.device))
-        for name in ("seed", "offset"):  # backward must not see the caller advance them
-            if isinstance(options.get(name), Tensor):
-                options[name] = options[name].clone()
+    if options.get("dropout") and "seed" not in options:
+        options["seed"] = peers.from_first(torch.randint(2**63 - 1, (1,), device=q.device))
     sinks, out_dtype = options.pop("sinks", None), options.pop("out_dtype", q.dtype)
+    # Backward must not see the caller advance a seed, or change anything else.
+    options = {
+        name: x.clone() if isinstance(x, Tensor) else frozen(x) for name, x in options.items()
+    }
+    tensors = {name: x for name, x in options.items() if isinstance(x, Tensor)}
     way = (Ring if strategy == "ring" else AllToAll)(peers, geometry, options)
-    out, lse = _Attention.apply(q, k, v, sinks, out_dtype, way)
+    out, lse = _Attention.apply(q, k, v, sinks, out_dtype, way, tuple(tensors), *tensors.values())
     return (out, lse) if return_lse else out
 
 
@@ -186,18 +189,23 @@ class _Attention(torch.autograd.Function):
         sinks: Tensor | None,
         out_dtype: torch.dtype,
         way: Ring | AllToAll,
+        names: tuple[str, ...],
+        *options: Tensor,
     ) -> tuple[Tensor, Tensor]:
         out, lse, saved = way.forward(q, k, v, sinks, out_dtype)
         ctx.save_for_backward(sinks, *saved)
-        ctx.way = way
+        ctx.way, ctx.names = way, names
         return out, lse
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
+        for name in compress(ctx.names, ctx.needs_input_grad[7:]):
+            gradient_of(name)  # which refuses each of them
         # An unused output's gradient arrives as zeros, so every rank sends the same messages.
         sinks, *saved = ctx.saved_tensors
-        return *ctx.way.backward(tuple(saved), sinks, d_out.contiguous(), d_lse), None, None
+        gradients = ctx.way.backward(tuple(saved), sinks, d_out.contiguous(), d_lse)
+        return *gradients, *[None] * (3 + len(ctx.names))
 
 
 class _Gather(torch.autograd.Function):

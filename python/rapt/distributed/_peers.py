@@ -40,7 +40,7 @@ class Peers:
         return torch.device("cuda", torch.cuda.current_device())
 
     def outgoing(self, x: torch.Tensor) -> torch.Tensor:
-        return x.contiguous().to(self.carrier(x.device))
+        return x.resolve_neg().contiguous().to(self.carrier(x.device))
 
     def connect(self, device: torch.device) -> None:
         """NCCL's first call on a group must involve every rank, which a transfer may not."""

@@ -1,17 +1,31 @@
 """Gradients, on each of the three roads into Rapt: direct, torch.func and the operators."""
 
+import math
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from rapt import _native
+from rapt import _buffers, _native
 from rapt._types import Named
 from rapt.torch import _operators, _schema
 from rapt.torch._library import DISPATCH, needs_of, run_backward, run_forward, with_fast_rows
 
-_DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
-_INPUTS = ("q", "k", "v", *_schema.TENSORS)
+_GRADIENT_OF = {name.removeprefix("d_"): name for name in _buffers.GRADIENTS}
+_INPUTS = ("q", "k", "v", *_schema.FORWARD_ARGUMENTS)
+_CONSTANTS = frozenset((type(None), bool, int, float, str))
+_REMEDIES = {"scale": "; to learn it, multiply q by it and pass scale=1"}
+
+
+def gradient_of(name: str) -> str:
+    """Name the gradient of an input that needs one. An input that has none is refused here."""
+    if name not in _GRADIENT_OF:
+        raise _native.UnsupportedError(
+            f"{name} requires a gradient, which Rapt cannot give it{_REMEDIES.get(name, '')}"
+        )
+    return _GRADIENT_OF[name]
 
 
 def _remember(ctx: Any, inputs: Named, settings: Named, results: Named) -> None:
@@ -28,8 +42,8 @@ def _remember(ctx: Any, inputs: Named, settings: Named, results: Named) -> None:
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, names: Any, needed: Any, incoming: Any) -> tuple[Tensor | None, ...]:
-    """Return a gradient, or None, for each of the named inputs."""
+def _gradients(ctx: Any, needed: list[str], incoming: Any) -> Named:
+    """Return the gradients of the named inputs, by the inputs' names."""
     options = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
     q, k, v, out = options.pop("q"), options.pop("k"), options.pop("v"), options.pop("out")
     _operators.check_differentiable(q, k, options)
@@ -41,25 +55,25 @@ def _gradients(ctx: Any, names: Any, needed: Any, incoming: Any) -> tuple[Tensor
         "stats": options.pop("stats"),
         "dropout_state": options.pop("dropout_state", None),
     }
-    for name, need in zip(names, needed, strict=False):
-        if need and name not in _DIFFERENTIABLE:
-            raise _native.UnsupportedError(f"{name} requires a gradient, which Rapt cannot give it")
-        if need:
-            requests[f"d_{name}"] = True
+    for name in needed:
+        requests[gradient_of(name)] = True
     options.update(ctx.settings)
     if options.get("faults") is not None:  # forward has reported them
         options["faults"] = q.new_zeros(1, dtype=torch.int32)
 
-    if not torch.is_grad_enabled() and not needs_of(q, k, v, requests) & DISPATCH:
+    if not torch.is_grad_enabled() and not needs_of(q, k, v, (requests, options)) & DISPATCH:
         requests["d_out"] = with_fast_rows(requests["d_out"])
         results = run_backward(q, k, v, requests, options, None)
     else:
         results = _guarded_backward(q, k, v, requests, options)
-    return tuple(results.get(f"d_{name}") for name in names[: len(needed)])
+    return {name: results[_GRADIENT_OF[name]] for name in needed}
 
 
 def _no_second_derivative(ctx: Any, *incoming: Any) -> Any:
-    raise _native.UnsupportedError("Rapt does not compute second derivatives of attention")
+    raise _native.UnsupportedError(
+        "Rapt does not compute second derivatives of attention; PyTorch's own does, inside "
+        "sdpa_kernel(SDPBackend.MATH), whether or not Rapt is enabled"
+    )
 
 
 class _TransformedBackward(torch.autograd.Function):
@@ -109,7 +123,8 @@ class _Call:
 
 
 def _function_backward(ctx: Any, *incoming: Any) -> Any:
-    return None, *_gradients(ctx, ctx.names, ctx.needs_input_grad[1:], incoming)
+    gradients = _gradients(ctx, list(compress(ctx.names, ctx.needs_input_grad[1:])), incoming)
+    return None, *map(gradients.get, ctx.names)
 
 
 class Attention(torch.autograd.Function):
@@ -144,16 +159,28 @@ class TransformedAttention(torch.autograd.Function):
         inputs[0].remember(ctx, inputs[1:], output)
 
 
+def frozen(value: Any) -> Any:
+    """A number or a pair as it is now, for backward: a caller may change a list or an array."""
+    if isinstance(value, (tuple, list)):
+        return tuple([frozen(side) for side in value])
+    is_number = hasattr(value, "item") and math.prod(value.shape) == 1
+    return value.item() if is_number else value
+
+
 def apply(
     function: Any, q: Tensor, k: Tensor, v: Tensor, extras: tuple[str, ...], options: Named
 ) -> Named:
     """Run one of the two functions above, and name its results."""
     inputs, settings = {"q": q, "k": k, "v": v}, {}
     for name, value in options.items():
-        if name in _schema.TENSORS and isinstance(value, Tensor):
+        if type(value) in _CONSTANTS or name == "faults":
+            settings[name] = value
+        elif isinstance(value, Tensor) and (
+            name in _schema.TENSORS or value.requires_grad or function is not Attention
+        ):
             inputs[name] = value
         else:
-            settings[name] = value
+            settings[name] = value if name in _schema.TENSORS else frozen(value)
     results = ["out", "stats", *extras]
     outputs = function.apply(_Call(tuple(inputs), settings, results), *inputs.values())
     return dict(zip(results, outputs, strict=True))
@@ -164,14 +191,24 @@ def _remember_operator(ctx: Any, inputs: Any, keyword_only_inputs: Named, output
     tensors = dict(zip("qkv", inputs, strict=False))
     tensors.update((name, x) for name, x in options.items() if isinstance(x, Tensor))
     settings = {name: x for name, x in options.items() if name not in tensors}
+    settings = tree_map_only(Tensor, torch.clone, settings)  # a pair's sides are not saved
     results = dict(zip(_operators.forward_results(keyword_only_inputs), output, strict=True))
     if "faults" in results:
         settings["faults"] = True
     _remember(ctx, tensors, settings, results)
+    ctx.extra_names = _schema.extra_names(keyword_only_inputs)
 
 
 def _operator_backward(ctx: Any, incoming: Any) -> Any:
-    return _gradients(ctx, _INPUTS, ctx.needs_input_grad, incoming)
+    needs = ctx.needs_input_grad
+    *own, extra = needs if isinstance(needs[-1], list) else (*needs, [])
+    needed = [*compress(_INPUTS, own), *compress(ctx.extra_names, extra)]
+    gradients = _gradients(ctx, needed, incoming)
+
+    def laid_out(names: Any, needs: Any) -> list[Tensor | None]:
+        return [gradients[name] if need else None for name, need in zip(names, needs, strict=False)]
+
+    return *laid_out(_INPUTS, own), *([laid_out(ctx.extra_names, extra)] if extra else [])
 
 
 def _remember_merge(ctx: Any, inputs: Any, keyword_only_inputs: Named, output: Any) -> None:

@@ -34,6 +34,7 @@ __all__ = [
     "backward_options",
     "expand",
     "forward",
+    "in_order_of",
     "library",
     "mask_options",
     "merge",
@@ -52,11 +53,20 @@ def expand(array: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def mask_options(mask: Any) -> Named:
-    if hasattr(mask, "variant"):  # torch.nn.attention.bias.CausalBias, which holds no data
-        top_left = mask.variant.name == "UPPER_LEFT"
-        return {"causal": True, "align": "top_left" if top_left else "bottom_right"}
     _buffers.check_axes("attn_mask", mask)
     return {"mask" if mask.dtype == torch.bool else "bias": mask}
+
+
+def in_order_of(query: Tensor, out: Tensor) -> Tensor:
+    """Store `out` in query's order of axes. It is already so unless the batch lies further in."""
+    if query.is_contiguous() or query.ndim != 4 or out.shape[:-1] != query.shape[:-1]:
+        return out
+    batch, heads, tokens, _ = query.stride()
+    if not (0 < batch < heads or 0 < batch < tokens):
+        return out
+    order = [2, 1, 3] if 0 < heads < tokens else [1, 2, 3]
+    order.insert(2 if batch < heads and batch < tokens else 1, 0)
+    return out.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
 
 
 def is_transformed() -> bool:
@@ -109,7 +119,11 @@ def attention(q: Tensor, k: Tensor, v: Tensor, extras: tuple[str, ...], options:
     if needs & AUTOCAST:
         q, k, v = autocast(q, k, v, options)
     options = _buffers.seeded(library, q, options)
-    kept = (*extras, "dropout_state") if options.get("dropout") else extras
+    kept = (
+        (*extras, "dropout_state")
+        if "dropout" in options and _buffers.may_drop(options)
+        else extras
+    )
     if needs & DISPATCH:
         results = _through_operator(q, k, v, kept, options)
     elif needs & GRAD:
@@ -121,22 +135,29 @@ def attention(q: Tensor, k: Tensor, v: Tensor, extras: tuple[str, ...], options:
     return results["out"]
 
 
+def _fitted(name: str, result: Tensor, buffer: Tensor) -> Tensor:
+    """The result as the caller's buffer takes it."""
+    over_batch = name == "max_logit" and buffer.shape != result.shape
+    value = result.amax(0, keepdim=buffer.ndim == 2) if over_batch else result
+    if buffer.shape != value.shape:
+        raise ValueError(f"{name} has shape {tuple(buffer.shape)}; it must be {tuple(value.shape)}")
+    if any(size > 1 and not step for size, step in zip(value.shape, buffer.stride(), strict=True)):
+        raise ValueError(f"{name} is written, so it cannot be an expanded view")
+    return value
+
+
+def _fit_all(results: Named, requests: Named) -> Named:
+    buffers = [name for name in results if isinstance(requests.get(name), Tensor)]
+    return {name: _fitted(name, results[name], requests[name]) for name in buffers}
+
+
 def _deliver(results: Named, requests: Named, options: Named) -> Named:
-    """Copy an operator's results into the caller's buffers."""
-    delivered: Named = {"kernels": ()}
-    for name, result in results.items():
-        request = requests.get(name)
-        if request is True:
-            delivered[name] = result
-        elif isinstance(request, Tensor):
-            over_batch = name == "max_logit" and request.shape != result.shape
-            value = result.amax(0, keepdim=request.ndim == 2) if over_batch else result
-            if request.shape != value.shape:
-                shapes = tuple(request.shape), tuple(value.shape)
-                raise ValueError(f"{name} has shape {shapes[0]}; it must be {shapes[1]}")
-            delivered[name] = request.copy_(value)
+    """Copy an operator's results into the caller's buffers: into all of them, or into none."""
+    delivered = {name: x for name, x in results.items() if requests.get(name) is True}
+    for name, value in _fit_all(results, requests).items():
+        delivered[name] = requests[name].copy_(value)
     _report_faults(results, options)
-    return delivered
+    return {**delivered, "kernels": ()}
 
 
 def _mark_buffers(requests: Named, names: Any) -> None:
@@ -146,21 +167,25 @@ def _mark_buffers(requests: Named, names: Any) -> None:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, requests: Named, options: Named) -> Named:
-    needs = needs_of(q, k, v, options)
+    needs = needs_of(q, k, v, (requests, options))
     options = _buffers.seeded(library, q, options)
     if not needs & DISPATCH:
         results = run_forward(q, k, v, requests, options)
         _mark_buffers(requests, requests)
         return results
-    if isinstance(requests["out"], Tensor) and options.get("out_dtype") is None:
-        options = {**options, "out_dtype": requests["out"].dtype}
     names = [name for name, request in requests.items() if _operators.is_requested(request)]
+    _buffers.check_out(requests["out"], options.get("out_dtype"))
+    if isinstance(requests["out"], Tensor):
+        options = {**options, "out_dtype": requests["out"].dtype}
+    if options.get("k_new") is not None:  # a refusal must come before the cache is written
+        given = {name: True for name in ("out", *names) if name != "workspace"}
+        _fit_all(_buffers.for_forward(library, q, k, v, given, options), requests)
     with torch.no_grad():
         return _deliver(_operators.call_forward(q, k, v, names, options), requests, options)
 
 
 def backward(q: Tensor, k: Tensor, v: Tensor, requests: Named, options: Named, dtype: Any) -> Named:
-    if not needs_of(q, k, v, requests) & DISPATCH:
+    if not needs_of(q, k, v, (requests, options)) & DISPATCH:
         results = run_backward(q, k, v, requests, options, dtype)
         _mark_buffers(requests, _buffers.GRADIENTS)
         return results
@@ -180,7 +205,7 @@ def backward(q: Tensor, k: Tensor, v: Tensor, requests: Named, options: Named, d
 def merge(outs: Tensor, lses: Tensor, out: Any, lse: Any, dtype: Any) -> tuple[Tensor, Tensor]:
     if not isinstance(lses, Tensor):
         raise TypeError(f"lses must be a PyTorch tensor, as outs is, not {type(lses).__name__}")
-    needs = needs_of(outs, lses, lses, {})
+    needs = needs_of(outs, lses, lses, {"out": out, "lse": lse})
     if out is None and lse is None and needs & (GRAD | DISPATCH):
         if _needs_function(outs, lses):
             out, lse = _autograd.TransformedMerge.apply(outs, lses, dtype)

@@ -58,8 +58,8 @@ class _Torch:
 library = _Torch()
 
 
-def needs_of(q: Tensor, k: Tensor, v: Tensor, others: Named) -> int:
-    """What a call on these tensors needs beyond a direct run."""
+def needs_of(q: Tensor, k: Tensor, v: Tensor, others: Named | tuple[Named, ...]) -> int:
+    """What a call on these tensors, and those among the others, needs beyond a direct run."""
     return DISPATCH | AUTOCAST if is_dynamo_compiling() else _native.needs(q, k, v, others)
 
 

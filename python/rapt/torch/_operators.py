@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from rapt import _buffers, _native
 from rapt._types import Named
 from rapt.torch import _schema
 from rapt.torch._library import autocast, library, run_backward, run_forward, with_fast_rows
+from rapt.torch._schema import BACKWARD_ARGUMENTS, FORWARD_ARGUMENTS
 
 # What an operator's `results` can name. Forward returns out and stats before them.
 EXTRAS = ("lse", "max_logit", "probs", "dropout_mask", "dropout_state", "faults")
@@ -20,17 +22,18 @@ BACKWARD_INPUTS = ("d_out", "out", "stats", "lse", "d_lse", "dropout_state")
 
 # The compiler cannot take a list from an operator that writes its arguments. Appending returns a
 # tuple with room for every result, and fills the rest with empty tensors.
-_APPEND_RESULTS = 2 + len(EXTRAS)
+_APPEND_RESULTS = 8
 
 _SCHEMAS = (
-    _schema.declare("attention", "Tensor q, Tensor k, Tensor v", _schema.TENSORS) + " -> Tensor[]",
-    _schema.declare("attention_append", "Tensor q, Tensor(a!) k, Tensor(b!) v", _schema.TENSORS)
+    _schema.declare("attention", "Tensor q, Tensor k, Tensor v", FORWARD_ARGUMENTS)
+    + " -> Tensor[]",
+    _schema.declare("attention_append", "Tensor q, Tensor(a!) k, Tensor(b!) v", FORWARD_ARGUMENTS)
     + f" -> ({', '.join(['Tensor'] * _APPEND_RESULTS)})",
     _schema.declare(
         "attention_backward",
         "Tensor d_out, Tensor out, Tensor? stats, Tensor? lse, Tensor? d_lse, "
         "Tensor? dropout_state, Tensor q, Tensor k, Tensor v",
-        _schema.SHARED_TENSORS,
+        BACKWARD_ARGUMENTS,
         ", ScalarType? grad_dtype=None",
     )
     + " -> Tensor[]",
@@ -63,30 +66,44 @@ def _listed(names: list[str], results: Named, options: Named) -> list[Tensor]:
     return [options[name] if name == "faults" else results[name] for name in names]
 
 
+def _options(real: bool, tensors: Sequence[Any], settings: Named) -> Named:
+    options = _schema.from_operator(tensors, settings)
+    for name in _schema.extra_names(settings) if real else ():
+        if name in options:  # the dispatcher resolves only the other tensors
+            options[name] = options[name].resolve_neg()
+    return options
+
+
 def _forward(
     real: bool, appends: bool, q: Tensor, k: Tensor, v: Tensor, *tensors: Any, **settings: Any
 ) -> Sequence[Tensor]:
-    options = _schema.from_operator(tensors, settings)
+    options = _options(real, tensors, settings)
     if "k_new" in options and not appends:
         raise ValueError("k_new writes into k and v, so it needs rapt::attention_append")
-    if options.get("dropout") and "seed" not in options:
+    rate = options.get("dropout")
+    if "seed" not in options and (real or not isinstance(rate, Tensor)) and rate:
         raise ValueError("the operator draws no random numbers, so dropout needs a seed")
     names = forward_results(settings)
+    requests, results = _requests(q, names, options), {}
+    if real and rate is not None and not rate and requests.pop("dropout_state", None):
+        results["dropout_state"] = q.new_zeros(2, dtype=torch.int64)  # tracing could not know
     run = run_forward if real else partial(_buffers.for_forward, library)
-    results = _listed(names, run(q, k, v, _requests(q, names, options), options), options)
+    listed = _listed(names, results | run(q, k, v, requests, options), options)
     if appends:
-        return (*results, *[q.new_empty(0) for _ in range(_APPEND_RESULTS - len(results))])
-    return results
+        return (*listed, *[q.new_empty(0) for _ in range(_APPEND_RESULTS - len(listed))])
+    return listed
 
 
 def _backward(real: bool, *tensors: Any, **settings: Any) -> list[Tensor]:
     count = len(BACKWARD_INPUTS)
     q, k, v = tensors[count : count + 3]
-    options = _schema.from_operator(tensors[count + 3 :], settings)
+    options = _options(real, tensors[count + 3 :], settings)
     names = _schema.words(settings, "results", GRADIENTS)
     requests = dict(zip(BACKWARD_INPUTS, tensors, strict=False)) | _requests(q, names, options)
     if real:
         requests["d_out"] = with_fast_rows(requests["d_out"])
+    else:
+        options.pop("dropout", None)  # it shapes nothing, and may be a tensor with no value yet
     run = run_backward if real else partial(_buffers.for_backward, library)
     return _listed(names, run(q, k, v, requests, options, settings.get("grad_dtype")), options)
 
@@ -101,10 +118,11 @@ def _merge(real: bool, outs: Tensor, lses: Tensor, out_dtype: Any = None) -> tup
 def _autocast(
     operator: Any, q: Tensor, k: Tensor, v: Tensor, *tensors: Any, **settings: Any
 ) -> Any:
-    options = dict(zip(_schema.TENSORS, tensors, strict=False))
+    options = _schema.from_operator(tensors, settings)
     q, k, v = autocast(q, k, v, options)
+    arguments = _schema.to_operator(options, FORWARD_ARGUMENTS, q.device)
     with torch.autocast(q.device.type, enabled=False):
-        return operator(q, k, v, *options.values(), **settings)
+        return operator(q, k, v, **arguments, results=settings.get("results"))
 
 
 def no_forward_mode(ctx: Any = None, *grad_inputs: Any) -> Any:
@@ -131,27 +149,35 @@ for _operator in (attention, attention_append):
         registry.impl(_operator, partial(_autocast, _operator), _key)
 
 
-def _arguments(names: list[str], options: Named) -> tuple[list[Any], Named]:
-    tensors, settings = _schema.to_operator({n: x for n, x in options.items() if n != "faults"})
+def _arguments(q: Tensor, names: list[str], options: Named, own: tuple[str, ...]) -> Named:
+    read = {name: x for name, x in options.items() if name != "faults"}
+    arguments = _schema.to_operator(read, own, q.device)
     if options.get("faults") is not None:
         names.append("faults")
     if names:
-        settings["results"] = " ".join(names)
-    return tensors, settings
+        arguments["results"] = " ".join(names)
+    arguments["q"] = q
+    if "extra" in arguments and torch._C._are_functorch_transforms_active():
+        # The dispatcher does not look into an optional list, so q must be mapped if any of it is.
+        for x in arguments["extra"]:
+            arguments["q"] = arguments["q"] + x.new_zeros((), dtype=q.dtype, device=q.device)
+    return arguments
 
 
 def call_forward(q: Tensor, k: Tensor, v: Tensor, wanted: Any, options: Named) -> Named:
     """Return the wanted results; with `faults` among the options, also a new word of faults."""
     names = [name for name in EXTRAS[:-1] if name in wanted]
-    tensors, settings = _arguments(names, options)
+    arguments = _arguments(q, names, options, FORWARD_ARGUMENTS)
     operator = attention if options.get("k_new") is None else attention_append
-    results = operator(q, k, v, *tensors, **settings)
+    if operator is attention_append and not is_dynamo_compiling() and (k.is_neg() or v.is_neg()):
+        raise ValueError("k and v are written, so they cannot be negated views")
+    results = operator(arguments.pop("q"), k, v, **arguments)
     return dict(zip(["out", "stats", *names], results, strict=False))
 
 
 def check_differentiable(q: Tensor, k: Tensor, options: Named) -> None:
     for name, value in options.items():
-        if value is not None and name in _schema.FORWARD_TENSORS:
+        if value is not None and name in _schema.FORWARD_ONLY:
             raise _native.UnsupportedError(f"{name} is forward only, so this call has no gradient")
     if q.dtype.itemsize == 1 or k.dtype.itemsize == 1:
         raise _native.UnsupportedError("fp8 is forward only, so this call has no gradient")
@@ -163,9 +189,9 @@ def call_backward(
     """Return new tensors for the gradients that are requested, and for any faults."""
     check_differentiable(q, k, options)
     names = [name for name in _buffers.GRADIENTS if is_requested(requests.get(name))]
-    tensors, settings = _arguments(names, options)
+    arguments = _arguments(q, names, options, BACKWARD_ARGUMENTS)
     inputs = [requests.get(name) for name in BACKWARD_INPUTS]
-    results = attention_backward(*inputs, q, k, v, *tensors, **settings, grad_dtype=dtype)
+    results = attention_backward(*inputs, arguments.pop("q"), k, v, **arguments, grad_dtype=dtype)
     return dict(zip(names, results, strict=True))
 
 

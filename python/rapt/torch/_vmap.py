@@ -1,10 +1,12 @@
 """torch.vmap over the operators."""
 
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from rapt.torch import _operators
 
@@ -24,19 +26,23 @@ def _first(x: Tensor, dim: int | None, size: int) -> Tensor:
     return x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0)
 
 
+def _mapped(x: Any, dim: Any, size: int) -> Any:
+    if isinstance(x, list):
+        return [_first(*pair, size) for pair in zip(x, dim, strict=True)]
+    return x if x is None else _first(x, dim, size)
+
+
 def _attention_rule(
     operator: Any, inputs: int, info: Any, dims: Any, *tensors: Any, **settings: Any
 ) -> tuple[list[Tensor], list[int]]:
     size = info.batch_size
-    mapped: list[Any] = [
-        x if x is None else _first(x, d, size) for x, d in zip(tensors, dims, strict=True)
-    ]
+    mapped = [_mapped(x, dim, size) for x, dim in zip(tensors, dims, strict=True)]
     if _folds(tensors, dims, inputs, settings):
         joined = operator(*(x if x is None else x.flatten(0, 1) for x in mapped), **settings)
         results = [x.unflatten(0, mapped[0].shape[:2]) for x in joined]
     else:
         calls = [
-            operator(*(x if x is None else x[n] for x in mapped), **settings) for n in range(size)
+            operator(*tree_map_only(Tensor, itemgetter(n), mapped), **settings) for n in range(size)
         ]
         results = [torch.stack(parts) for parts in zip(*calls, strict=True)]
     return results, [0] * len(results)
