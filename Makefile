@@ -21,7 +21,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 MAKEFLAGS += --no-print-directory
 
 STEPS := lint-format lint-python lint-tidy test-python test-emulated test-c test-threads \
-         test-kernels test-gpu
+         test-kernels test-compilers test-release test-gpu
 .PHONY: all demo test lint format help clean cmake tools extension $(STEPS)
 .NOTPARALLEL:
 
@@ -55,7 +55,7 @@ format: tools ## Format all code
 	ruff format --quiet
 
 help:
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
 
 clean: ## Remove what was built
 	rm -rf build python/rapt/*.so
@@ -81,6 +81,21 @@ tools: $(python)
 	      $(python) -m pip install -q -r requirements-dev.txt; } && \
 	    cp requirements-dev.txt $(venv)/made-by-make; \
 	fi
+
+# Compilers that users have, beside PyTorch's own NVRTC. Zig's package is a clang 20 with lld.
+nvrtcs := build/tools/nvrtc-12.6.77 build/tools/nvrtc-12.8.93
+fetch = rm -rf $@.partial && $(python) -m pip install -q --no-compile --target $@.partial $(1)
+
+build/tools/nvrtc-%: | $(python)
+	$(call fetch,nvidia-cuda-nvrtc-cu12==$*)
+	mv $@.partial $@
+
+build/tools/clang-20: | $(python)
+	$(call fetch,ziglang==0.15.2)
+	printf '#!/bin/sh\nexec "$${0%%/*}/ziglang/zig" clang -B "$${0%%/*}" "$$@"\n' > $@.partial/clang
+	printf '#!/bin/sh\nexec "$${0%%/*}/ziglang/zig" ld.lld "$$@"\n' > $@.partial/ld.lld
+	chmod +x $@.partial/clang $@.partial/ld.lld
+	mv $@.partial $@
 
 extension: tools ## Also build the Python package, for PYTHONPATH=python
 	cmake -S . -B build --log-level=WARNING -DRAPT_PYTHON=ON -DPython_EXECUTABLE=$(python)
@@ -149,7 +164,17 @@ test-threads: tools
 	$(ctest) --test-dir build/thread -L threads
 
 test-kernels: extension ## Compile GPU kernels for every architecture, and fail on a spill
-	@$(call needs,$(CLANG)); RAPT_CLANG=$(CLANG) tests/compile_kernels.sh build/rapt $(JOBS)
+	@command -v $(CLANG) > /dev/null || $(MAKE) build/tools/clang-20
+	RAPT_CLANG=$$(command -v $(CLANG) || echo $(CURDIR)/build/tools/clang-20/clang) \
+	    tests/compile_kernels.sh build/rapt $(JOBS)
+
+test-compilers: extension $(nvrtcs) build/tools/clang-20 ## The main kernels, with older compilers
+	tests/older_compilers.sh build/rapt $(JOBS) $(CURDIR)/build/tools/clang-20/clang $(nvrtcs)
+
+test-release: extension ## Hold this build to the released header, names, flags and files
+	cmake --build build --target rapt -- -s
+	$(parallel_pytest) tests/release
+	@command -v abidiff > /dev/null || { $(call omit,no abidiff); }
 
 test-gpu: extension ## Run the tests that need a GPU
 	@build/rapt info | grep -Eq '^(cuda|hip):0' || { $(subst exit 1,exit 0,$(call skip,no GPU)); }; \

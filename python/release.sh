@@ -3,7 +3,7 @@
 #
 # It needs a C compiler, CMake and no GPU:
 #
-#     pip install build abi3audit auditwheel patchelf nvidia-cuda-nvrtc-cu12
+#     pip install build abi3audit auditwheel patchelf
 #
 # The wheel is tagged for the oldest C library that it can use, so build on an old one.
 set -euo pipefail
@@ -13,15 +13,17 @@ architectures=${RAPT_ARCHITECTURES:-sm_80,sm_86,sm_90}
 largest_wheel=30000000
 work=$PWD/build-release
 
-# Drivers for CUDA 12 and 13 both load what NVRTC 12 compiles.
-if [[ -z ${RAPT_NVRTC:-} ]]; then
-    package=$(python3 -c 'import nvidia.cuda_nvrtc as p; print(p.__path__[0])')
-    export RAPT_NVRTC=$package/lib/libnvrtc.so.12
-fi
+# The compiler is pinned, since its version decides the kernels' speed. Drivers for CUDA 12 and 13
+# both load what NVRTC 12 compiles.
+nvrtc=12.8.93
+[[ -d $work/nvrtc-$nvrtc ]] ||
+    python3 -m pip install -q --target "$work/nvrtc-$nvrtc" "nvidia-cuda-nvrtc-cu12==$nvrtc"
+export RAPT_NVRTC=$work/nvrtc-$nvrtc/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
+unset RAPT_KERNELS RAPT_TUNING RAPT_LINE_INFO RAPT_TRAP_STUCK
 
 cmake -B "$work/tool"
 cmake --build "$work/tool" --target rapt_cli --parallel "$(nproc)"
-"$work/tool/rapt" compile --arch "$architectures" -o "$work/common.pack"
+"$work/tool/rapt" compile --strict --arch "$architectures" -o "$work/common.pack"
 
 rm -rf "$work/built" "$work/checked"
 python3 -m build --outdir "$work/built" -C "cmake.define.RAPT_EMBED_PACK=$work/common.pack"

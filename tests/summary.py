@@ -34,7 +34,7 @@ def main(folder):
         if status != "0":
             verdict = "FAILED"
             failed.append(step)
-        print(f"{step:13} {verdict:8}{seconds:>4} s  {note}")
+        print(f"{step:14} {verdict:8}{seconds:>4} s  {note}")
     print(f"{total.total()} tests: {tally(total)}")
     return f"Failed steps: {' '.join(failed)}" if failed else 0
 

@@ -11,7 +11,8 @@ typedef enum request_scope {
     SCOPE_CASE,    /* nothing, but on a card with any number of multiprocessors */
     SCOPE_LENGTHS, /* every batch and length */
     SCOPE_KIND,    /* and every group of heads, band mask and layout of sequences */
-    SCOPE_KERNEL,  /* nothing, and no error if the settings no longer suit it */
+    SCOPE_GUESS,   /* the same, but it is no error if the problem is refused */
+    SCOPE_KERNEL,  /* nothing, and that is no error either */
     SCOPE_COUNT
 } request_scope;
 

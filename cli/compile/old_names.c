@@ -289,8 +289,8 @@ static bool write_requests(reading *r, const char *name) {
     /* The problem may have moved to another family, or the user may have held it to this one. */
     char keys[3 * TEXT_BYTES] = "", settings[TEXT_BYTES] = "";
     add(settings, "family=%s", k.family);
-    if (!r->guessing) write_once(r, SCOPE_KIND, k.keys, "");
-    write_once(r, SCOPE_KIND, k.keys, settings);
+    write_once(r, r->guessing ? SCOPE_GUESS : SCOPE_KIND, k.keys, "");
+    write_once(r, SCOPE_GUESS, k.keys, settings);
 
     add(settings, "%s", k.own_settings);
     snprintf(keys, sizeof keys, "%s %s", k.keys, k.own_keys);

@@ -11,7 +11,7 @@
 #define HEADING "rapt-cases 1\n"
 #define ARCH_LIST_BYTES 512
 
-static const char *const scope_names[SCOPE_COUNT] = {"case", "lengths", "kind", "kernel"};
+static const char *const scope_names[SCOPE_COUNT] = {"case", "lengths", "kind", "guess", "kernel"};
 
 void request_write(FILE *lines, const request *r) {
     fprintf(lines, "%s\t%s\t%s\t%s\t", r->archs, scope_names[r->scope], r->name, r->keys);
@@ -82,7 +82,7 @@ static rapt_status copy_request(void *data, request *r) {
     const gathering *g = data;
     char archs[ARCH_LIST_BYTES] = "", name[64];
     for (const char *at = g->given; next_arch(&at, name);) {
-        bool borrows = !has_arch(g->in_pack, name) && !*r->settings;
+        bool borrows = !has_arch(g->in_pack, name) && (r->scope < SCOPE_GUESS || !*r->settings);
         if (borrows || has_arch(r->archs, name)) rapt_append(archs, sizeof archs, ",", name);
     }
     if (*g->given) r->archs = archs;

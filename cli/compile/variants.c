@@ -184,6 +184,10 @@ static rapt_status want_tuned_sizes(kernel_list *list, const rapt_build *build, 
     return RAPT_OK;
 }
 
+static bool is_kind(const request *r) {
+    return r->scope == SCOPE_KIND || r->scope == SCOPE_GUESS;
+}
+
 static rapt_status want_pass(kernel_list *list, const rapt_build *build, const request *r,
                              const attention_case *c, rapt_pass pass, bool decodes) {
     rapt_problem given, problem;
@@ -192,11 +196,11 @@ static rapt_status want_pass(kernel_list *list, const rapt_build *build, const r
     RAPT_TRY(rapt_problem_read(&given, pass, RAPT_PLANNING, &problem));
     RAPT_TRY(rapt_settings_parse(r->settings, &settings));
     if (r->scope == SCOPE_CASE) return want_every_card(list, build, &problem, pass, settings);
-    if (r->scope != SCOPE_KIND) RAPT_TRY(want_problem(list, build, &problem, pass, settings));
+    if (!is_kind(r)) RAPT_TRY(want_problem(list, build, &problem, pass, settings));
     if (r->scope == SCOPE_KERNEL) return RAPT_OK;
 
     /* A kind of prefill brings no kernels for decoding, nor the other way round. */
-    bool one_side = r->scope == SCOPE_KIND && pass == RAPT_FORWARD && (decodes || !*r->settings);
+    bool one_side = is_kind(r) && pass == RAPT_FORWARD && (decodes || !*r->settings);
     RAPT_TRY(want_every_size(list, build, problem, pass, settings,
                              one_side && !decodes ? MOST_DECODED_QUERIES + 1 : 0,
                              one_side && decodes ? MOST_DECODED_QUERIES : INT32_MAX));
@@ -242,10 +246,8 @@ static rapt_status want_kind(kernel_list *list, const rapt_build *build, const r
 }
 
 rapt_status want_request(kernel_list *list, const rapt_build *build, const request *r) {
-    rapt_status status =
-        r->scope == SCOPE_KIND ? want_kind(list, build, r) : want_case(list, build, r, "");
-    /* Settings that were read from a kernel's name are a guess. */
-    return r->scope >= SCOPE_KIND && *r->settings ? RAPT_OK : status;
+    rapt_status status = is_kind(r) ? want_kind(list, build, r) : want_case(list, build, r, "");
+    return r->scope >= SCOPE_GUESS ? RAPT_OK : status;
 }
 
 rapt_status want_merge(kernel_list *list, const rapt_build *build) {

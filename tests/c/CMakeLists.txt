@@ -48,10 +48,9 @@ foreach(vendor cuda hip)
   endif()
 endforeach()
 
-add_executable(rapt_older_program abi/older_program.c)
+add_executable(rapt_older_program older_program.c)
 target_link_libraries(rapt_older_program PRIVATE rapt_options rapt m)
 add_test(NAME host_older_program COMMAND rapt_older_program)
-add_test(NAME host_abi COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/abi/check.sh $<TARGET_FILE:rapt>)
 
 function(rapt_add_script name)
   string(REGEX REPLACE "(.+)" "-fsanitize=\\1" flags "${RAPT_SANITIZE}")

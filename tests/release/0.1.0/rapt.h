@@ -1,0 +1,287 @@
+/* Rapt: fused attention, forward, backward and cached decoding, on GPUs and CPUs.
+ *
+ * Describe a problem, plan it once, then run the plan as often as you like:
+ *
+ *     rapt_problem p = {.struct_size = sizeof p, .batch = 1, .len_q = T, .len_k = T,
+ *                       .heads_q = H, .dim_qk = D, .flags = RAPT_CAUSAL,
+ *                       .q = rapt_dense(q, RAPT_F32, T, H, D), ... .k, .v, .out};
+ *     rapt_plan *plan;
+ *     if (rapt_plan_create(&p, RAPT_FORWARD, &plan)) puts(rapt_last_error());
+ *     rapt_context c = {.struct_size = sizeof c, .workspace_size = rapt_plan_workspace(plan)};
+ *     c.workspace = malloc(c.workspace_size);
+ *     rapt_run(plan, &p, &c);
+ *
+ * Structs that start with `struct_size` grow only at the end, and zero always means "off". */
+#ifndef RAPT_H
+#define RAPT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define RAPT_VERSION_MAJOR 0
+#define RAPT_VERSION_MINOR 1
+#define RAPT_VERSION_PATCH 0
+
+/* The most tokens in a tensor, and the largest position. */
+#define RAPT_MAX_LENGTH (1 << 28)
+/* The widest head. Forward also takes dim_qk up to RAPT_MAX_LATENT_DIM; the CPU has no limit. */
+#define RAPT_MAX_GPU_DIM 512
+#define RAPT_MAX_LATENT_DIM 576
+
+typedef enum rapt_status {
+    RAPT_OK = 0,
+    RAPT_INVALID_ARGUMENT = 1,
+    RAPT_UNSUPPORTED = 2, /* a valid problem that this device cannot run */
+    RAPT_OUT_OF_MEMORY = 3,
+    RAPT_NO_DEVICE = 4,
+    RAPT_NO_COMPILER = 5,
+    RAPT_COMPILE_ERROR = 6,
+    RAPT_DEVICE_ERROR = 7,
+    RAPT_FILE_ERROR = 8,
+} rapt_status;
+
+typedef enum rapt_device { RAPT_CPU = 0, RAPT_CUDA = 1, RAPT_HIP = 2 } rapt_device;
+
+typedef enum rapt_pass { RAPT_FORWARD = 0, RAPT_BACKWARD = 1 } rapt_pass;
+
+typedef enum rapt_type {
+    RAPT_ABSENT = 0,
+    RAPT_F32 = 1,
+    RAPT_F16 = 2,
+    RAPT_BF16 = 3,
+    RAPT_E4M3 = 4,
+    RAPT_E4M3_FNUZ = 5,
+    RAPT_BOOL = 6, /* one byte; non-zero is true */
+} rapt_type;
+
+/* Bits of rapt_problem.flags. */
+enum {
+    RAPT_CAUSAL = 1 << 0,    /* a query sees no key after its own position */
+    RAPT_TOP_LEFT = 1 << 1,  /* query i is at position i, not at i + len_k - len_q */
+    RAPT_HAS_SCALE = 1 << 2, /* else the scale is dim_qk^-0.5; (dim_qk + dim_v)^-0.5 with qv */
+    RAPT_HAS_WINDOW_LEFT = 1 << 3,
+    RAPT_HAS_WINDOW_RIGHT = 1 << 4,
+    RAPT_DETERMINISTIC = 1 << 5, /* backward gives the same bits on every run */
+    RAPT_INVARIANT = 1 << 6,     /* a row's output bits do not depend on batching or paging */
+    RAPT_ANY_LAYOUT = 1 << 7,    /* plan for any strides and alignment, not only the given kind */
+    RAPT_ROTARY_INTERLEAVED = 1 << 8, /* rotate pairs (2n, 2n+1), not (n, n + rotary_dim/2) */
+    RAPT_ROTARY_FIXED_QUERY = 1 << 9, /* every query takes the first new key's rotation */
+    RAPT_FAST_ACCUMULATE = 1 << 10,   /* fp8 sums stay in the tensor cores; long rows drift */
+};
+
+/* Bits that a run sets in *rapt_problem.faults. The bad value is clamped, or its keys read as
+ * zeros, so no access goes out of bounds. */
+enum {
+    RAPT_FAULT_OFFSET = 1 << 0, /* offsets decrease or leave the tensor */
+    RAPT_FAULT_LENGTH = 1 << 1, /* a length, start or position is negative or too large */
+    RAPT_FAULT_PAGE = 1 << 2,   /* a page number or cache index is out of range */
+    RAPT_FAULT_ROTARY = 1 << 3, /* a position is past the rotary tables */
+};
+
+/* A strided array in the device's memory; it is given when `type` is set. Strides count elements,
+ * along (batch, token, head, last), and zero broadcasts. The comments below mark the axes that a
+ * tensor lacks with a dash. */
+typedef struct rapt_tensor {
+    void *data;
+    rapt_type type;
+    int64_t stride[4];
+} rapt_tensor;
+
+/* Where the sequences lie along a token axis. With nothing set, sequence b is the whole of batch
+ * entry b. The arrays are in the device's memory and are read only by a run. */
+typedef struct rapt_sequences {
+    const int32_t *offsets;     /* [batch + 1] packed: b's slot is offsets[b] to offsets[b + 1];
+                                   the token axis counts all tokens, and batch strides are 0 */
+    const int32_t *starts;      /* [batch] tokens to skip at the front of the slot */
+    const int32_t *lengths;     /* [batch] tokens that count, from the start */
+    const int32_t *length_sums; /* [batch + 1] the same as running sums; excludes `lengths` */
+    const int32_t *positions;   /* [batch] each sequence's own addition to `position` */
+    int64_t position;           /* of the first token in a longer sequence, for masks and dropout */
+    int64_t max_length;         /* a hint for speed; a wrong value changes no result */
+} rapt_sequences;
+
+/* One attention call. For query row i of a sequence with Sq queries and Sk keys,
+ *
+ *     p = queries.position + i + (Sk - Sq, or 0 with RAPT_TOP_LEFT)     j = keys.position + column
+ *     s = scale * (q.k + qv.v);  s = softcap * tanh(s / softcap);  s += bias - slope * |p - j|
+ *
+ * then come the masks, the softmax (with the sink as one more logit), dropout and the product with
+ * v. A row that sees no key, and a row in no sequence, gets zeros and an LSE of -inf.
+ *
+ * A plan binds the device, flags, types, head counts, head dims and which options are on. Its
+ * batch and lengths are upper bounds. Pointers, strides and option values belong to each run. */
+typedef struct rapt_problem {
+    size_t struct_size;
+    rapt_device device;
+    int32_t device_index;
+    uint64_t flags;
+
+    int64_t batch, len_q, len_k;
+    int64_t heads_q, heads_kv; /* heads_kv divides heads_q; 0 means heads_q */
+    int64_t dim_qk, dim_v;     /* dim_v 0 means dim_qk */
+
+    /* (batch, token, head, dim). k and v share a type: q's, or fp8 under a 16-bit q. out has q's
+     * type or fp32; from fp8 queries, any of fp32, fp16 and bf16. */
+    rapt_tensor q, k, v, out;
+
+    /* Optional fp32 outputs of forward. Backward needs `stats` or, failing that, `lse`. */
+    rapt_tensor lse;       /* (batch, token, head, -) natural log of the row's sum of exp(s) */
+    rapt_tensor stats;     /* (batch, token, head, 2) a reference score m near the row's largest,
+                              and log sum exp(s - m): LSE in two parts, exact on huge scores */
+    rapt_tensor max_logit; /* (batch, -, head, -) the largest s; batch stride 0 reduces over it */
+
+    /* Backward. Each gradient is optional, is shaped as its input and has its type or fp32. d_bias
+     * and d_sinks are summed over the axes on which their own stride is 0. */
+    rapt_tensor d_out, d_lse; /* inputs; d_out has q's type or fp32, d_lse is optional fp32 */
+    rapt_tensor d_q, d_k, d_v, d_bias, d_sinks;
+
+    float scale;                       /* with RAPT_HAS_SCALE; any finite value */
+    float softcap;                     /* 0 is off */
+    int64_t window_left, window_right; /* with their flags: p - left <= j <= p + right */
+    int64_t chunk;                     /* floor(p / chunk) == floor(j / chunk) */
+    rapt_sequences queries, keys;
+
+    /* (batch, query token, head, key token). Tokens are numbered as along q's and k's token axes,
+     * so under packing they run through all sequences. */
+    rapt_tensor bias;         /* fp32, fp16 or bf16; -inf masks */
+    rapt_tensor mask;         /* RAPT_BOOL; true keeps */
+    rapt_tensor block_mask;   /* RAPT_BOOL, indexed by token / block_q and token / block_k */
+    rapt_tensor probs;        /* forward output for debugging: the softmax before dropout */
+    rapt_tensor dropout_mask; /* forward output, RAPT_BOOL: true where dropout keeps */
+    int64_t block_q, block_k;
+
+    rapt_tensor alibi_slopes; /* (batch, -, head, -) fp32 */
+    rapt_tensor sinks;        /* (batch, -, head, -) fp32, fp16 or bf16 */
+
+    float dropout;                         /* probability of dropping, in [0, 1] */
+    uint64_t dropout_seed, dropout_offset; /* each is added to the value behind its pointer */
+    const uint64_t *dropout_seed_at, *dropout_offset_at; /* optional, in the device's memory */
+    uint64_t *dropout_state;         /* optional: forward writes {seed, offset} as used */
+    int64_t first_batch, first_head; /* of this shard in a larger problem, for dropout */
+
+    /* Caches; forward only. When paged, the batch axis of k and v counts pages, token t of
+     * sequence b is at [page_table[b][t / page_size], t % page_size], and len_k is the tokens
+     * that a row of the table can hold. */
+    const int32_t *page_table;
+    int64_t page_table_stride, page_size;
+    const int32_t *cache_index; /* [batch] each sequence's entry of k and v, or row of the table */
+    int64_t cache_entries;      /* with cache_index: how many entries or rows there are */
+    int64_t page_count;         /* with page_table: how many pages k and v hold */
+
+    /* Forward first writes these after each sequence's keys, then attends to old and new. They
+     * have q's type and need keys.lengths, which is not updated. An fp8 cache stores them divided
+     * by its descale. */
+    rapt_tensor k_new, v_new; /* (batch, token, KV head, dim) */
+    int64_t len_new;
+    rapt_sequences new_keys; /* only offsets and lengths apply */
+
+    /* Rotates the queries and the new keys. New token i takes row r + i of the tables, where r is
+     * rotary_positions[b], or else the index at which it is stored. */
+    rapt_tensor rotary_cos, rotary_sin; /* (-, rotary_rows, -, rotary_dim / 2) */
+    int64_t rotary_rows, rotary_dim;
+    const int32_t *rotary_positions;
+
+    rapt_tensor qv; /* (batch, token, head, dim_v) latent attention; forward only */
+    rapt_tensor q_descale, k_descale, v_descale; /* (batch, -, KV head, -) fp32 factors for fp8 */
+
+    int64_t splits;       /* parts to split the keys into in forward; 0 chooses */
+    int64_t reserved_sms; /* GPU multiprocessors that persistent kernels leave free */
+    uint32_t *faults;     /* optional, in the device's memory: a run ORs RAPT_FAULT_* bits in */
+
+    /* Overrides for tests and tuning, such as "family=portable" or "family=avx2". The default is
+     * the environment's RAPT_KERNELS. */
+    const char *kernels;
+} rapt_problem;
+
+/* Calls task(data, i) once for each i in [0, count), on any threads and in any order, and returns
+ * when all are done. Tasks never wait for one another. */
+typedef void (*rapt_parallel_for)(void *pool, int64_t count, void (*task)(void *data, int64_t i),
+                                  void *data);
+
+/* What the caller lends to one run. */
+typedef struct rapt_context {
+    size_t struct_size;
+    void *workspace; /* in the device's memory; any alignment, any contents */
+    size_t workspace_size;
+    void *stream;                   /* a CUstream or hipStream_t */
+    rapt_parallel_for parallel_for; /* CPU; by default Rapt's own pool */
+    void *pool;
+    int64_t threads; /* CPU: the most threads to use; 0 means all */
+} rapt_context;
+
+/* Merges results over disjoint sets of keys into the result over their union. */
+typedef struct rapt_merge_problem {
+    size_t struct_size;
+    rapt_device device;
+    int32_t device_index;
+    int64_t parts, batch, len_q, heads, dim;
+    rapt_tensor part_out, part_lse; /* part 0; an LSE of either infinity marks an empty row */
+    int64_t part_out_stride, part_lse_stride; /* elements from one part to the next */
+    rapt_tensor out, lse;                     /* lse is optional; both may be part 0 itself */
+} rapt_merge_problem;
+
+typedef struct rapt_device_info {
+    size_t struct_size;
+    char name[128];
+    char arch[64];      /* "sm_90", "gfx942", or the CPU's instruction set */
+    char families[128]; /* the kernel families that can run here, best first, comma-separated */
+    char compiler[256]; /* the run-time compiler, or why there is none */
+    int64_t processors; /* multiprocessors or CPU threads */
+    int64_t memory_bytes;
+} rapt_device_info;
+
+typedef struct rapt_plan rapt_plan;
+
+#ifndef RAPT_TYPES_ONLY
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+const char *rapt_version(void);
+
+/* Why this thread's latest failed call failed. Valid until its next failure. */
+const char *rapt_last_error(void);
+
+/* Validates, chooses kernels and may compile them. It reads no array, and a tensor's data may be
+ * null. A plan is immutable, and any number of threads may run it at once. */
+rapt_status rapt_plan_create(const rapt_problem *problem, rapt_pass pass, rapt_plan **plan);
+void rapt_plan_destroy(rapt_plan *plan);
+
+/* Bytes of workspace that any run of the plan needs. */
+size_t rapt_plan_workspace(const rapt_plan *plan);
+
+/* The chosen kernels' names, separated by spaces. Valid as long as the plan. */
+const char *rapt_plan_kernels(const rapt_plan *plan);
+
+/* Never allocates, compiles or waits for a GPU, so a CUDA graph can capture it. When it refuses
+ * its arguments, nothing has been written. */
+rapt_status rapt_run(const rapt_plan *plan, const rapt_problem *problem,
+                     const rapt_context *context);
+
+/* Needs no workspace. The first call for a pair of types on a GPU may compile. */
+rapt_status rapt_merge(const rapt_merge_problem *problem, const rapt_context *context);
+
+rapt_status rapt_device_count(rapt_device device, int32_t *count);
+rapt_status rapt_device_describe(rapt_device device, int32_t index, rapt_device_info *info);
+
+/* Makes a file of precompiled kernels, from `rapt compile`, available to later plans. */
+rapt_status rapt_pack_load(const char *path);
+
+/* Receives a line for each slow event, such as a compilation. Rapt itself never prints. */
+void rapt_set_log(void (*log)(void *data, const char *line), void *data);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+
+/* A contiguous (batch, tokens, heads, dim) tensor. */
+static inline rapt_tensor rapt_dense(void *data, rapt_type type, int64_t tokens, int64_t heads,
+                                     int64_t dim) {
+    rapt_tensor tensor = {data, type, {tokens * heads * dim, heads * dim, dim, 1}};
+    return tensor;
+}
+#endif
+
+#endif
