@@ -77,7 +77,7 @@ enum {
 enum {
     RAPT_FAULT_OFFSET = 1 << 0, /* offsets decrease or leave the tensor */
     RAPT_FAULT_LENGTH = 1 << 1, /* a length, start or position is negative or too large */
-    RAPT_FAULT_PAGE = 1 << 2,   /* a page number or cache index is out of range */
+    RAPT_FAULT_PAGE = 1 << 2,   /* a page number, cache index or slot is out of range */
     RAPT_FAULT_ROTARY = 1 << 3, /* a position is past the rotary tables */
 };
 
@@ -226,6 +226,28 @@ typedef struct rapt_merge_problem {
     rapt_tensor out, lse;                     /* lse is optional; both may be part 0 itself */
 } rapt_merge_problem;
 
+/* Writes keys and values into a cache. Token i goes to slot slots[i], which is token
+ * slots[i] % page_size of page slots[i] / page_size. A slot of -1 skips its token. So does any
+ * other slot outside the cache, which sets RAPT_FAULT_PAGE. No two tokens may have the same slot.
+ */
+typedef struct rapt_store_problem {
+    size_t struct_size;
+    rapt_device device;
+    int32_t device_index;
+    uint64_t flags; /* 0 or RAPT_CHECK_INDICES */
+    int64_t tokens, heads, dim_k, page_count, page_size;
+    const int32_t *slots;      /* [tokens] in the device's memory */
+    const int64_t *wide_slots; /* in place of `slots` */
+    rapt_tensor k;             /* (-, token, head, dim) fp32, fp16, bf16 or the cache's type */
+    rapt_tensor k_cache;       /* (page, token, head, dim) of any float type */
+
+    /* The rest is optional. */
+    rapt_tensor v, v_cache;
+    int64_t dim_v;                    /* with v */
+    rapt_tensor k_descale, v_descale; /* (-, -, head, -) fp32: an fp8 cache stores x / descale */
+    uint32_t *faults;
+} rapt_store_problem;
+
 typedef struct rapt_device_info {
     size_t struct_size;
     char name[128];
@@ -268,6 +290,9 @@ rapt_status rapt_run(const rapt_plan *plan, const rapt_problem *problem,
 
 /* Needs no workspace. The first call on each GPU may compile. */
 rapt_status rapt_merge(const rapt_merge_problem *problem, const rapt_context *context);
+
+/* Likewise. On a GPU it then only enqueues work, so a CUDA graph can capture it. */
+rapt_status rapt_store(const rapt_store_problem *problem, const rapt_context *context);
 
 rapt_status rapt_device_count(rapt_device device, int32_t *count);
 rapt_status rapt_device_describe(rapt_device device, int32_t index, rapt_device_info *info);

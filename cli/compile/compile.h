@@ -53,7 +53,7 @@ rapt_status requests_of_names(const rapt_pack *pack, FILE *lines);
 char *common_cases(void);
 /* Adds what plans of the request would choose for one build. */
 rapt_status want_request(kernel_list *list, const rapt_build *build, const request *r);
-rapt_status want_merge(kernel_list *list, const rapt_build *build);
+rapt_status want_merge_and_store(kernel_list *list, const rapt_build *build);
 void kernel_list_free(kernel_list *list);
 
 #endif

@@ -198,7 +198,7 @@ rapt_status want_requests(kernel_list *list, const char *text, bool to_compile) 
         RAPT_TRY(rapt_build_parse(arch, &s.build));
         if (to_compile) yield_to_relative(&s.build);
         RAPT_TRY(visit_requests(text, want_if_listed, &s));
-        RAPT_TRY(want_merge(list, &s.build));
+        RAPT_TRY(want_merge_and_store(list, &s.build));
     }
     return RAPT_OK;
 }

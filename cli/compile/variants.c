@@ -250,10 +250,12 @@ rapt_status want_request(kernel_list *list, const rapt_build *build, const reque
     return r->scope >= SCOPE_GUESS ? RAPT_OK : status;
 }
 
-rapt_status want_merge(kernel_list *list, const rapt_build *build) {
-    rapt_variant variant = {0};
-    rapt_merge_variant(&build->target, &variant);
-    return want(list, build, &variant);
+rapt_status want_merge_and_store(kernel_list *list, const rapt_build *build) {
+    rapt_variant merge = {0}, store = {0};
+    rapt_merge_variant(&build->target, &merge);
+    rapt_store_variant(&build->target, &store);
+    RAPT_TRY(want(list, build, &merge));
+    return want(list, build, &store);
 }
 
 void kernel_list_free(kernel_list *list) {

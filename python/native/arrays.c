@@ -197,6 +197,14 @@ bool array_fail_shape(const array *a, const char *rule, int axes, const int64_t 
                 shape_text(axes, shape, wanted));
 }
 
+bool array_check_words(const array *a, int element, int64_t count) {
+    if (a->element != element) {
+        return array_fail_element(a, element == ELEMENT_I32 ? "int32" : "int64");
+    }
+    if (a->axes > 1 || array_count(a) != count) return array_fail_shape(a, "be", 1, &count);
+    return array_is_contiguous(a) || fail(PyExc_ValueError, "%s must be contiguous", a->name);
+}
+
 static bool fits(const array *a, const layout *l) {
     int missing = l->axes - a->axes;
     if (l->broadcast ? missing < 0 : missing != 0) return false;

@@ -124,8 +124,8 @@ PyObject *eager_needs(PyObject *const *arguments) {
     return needs < 0 ? NULL : PyLong_FromLong(needs);
 }
 
-bool eager_mark_written(PyObject *k, PyObject *v) {
-    PyObject *done = PyObject_CallFunction(torch.mark_written, "((OO))", k, v);
+bool eager_mark_written(PyObject *cache) {
+    PyObject *done = PyObject_CallFunction(torch.mark_written, "((O))", cache);
     Py_XDECREF(done);
     return done != NULL;
 }

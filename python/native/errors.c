@@ -40,6 +40,10 @@ bool fail_type(const char *name, const char *wanted, PyObject *value) {
     return false;
 }
 
+bool check_count(Py_ssize_t count, Py_ssize_t wanted) {
+    return count == wanted || fail(PyExc_TypeError, "expected %zd arguments", wanted);
+}
+
 static PyObject *exception_for(rapt_status status) {
     switch (status) {
     case RAPT_INVALID_ARGUMENT:
@@ -77,6 +81,7 @@ static const struct {
     {".stride[3]", "'s last stride"},
     {"context.threads", "threads"},
     {"context.workspace_size", "workspace's size in bytes"},
+    {"dim_k", "k's head dim"},
     {"part_out", "outs"},
     {"part_lse", "lses"},
     {"part_out_stride", "outs' first stride"},

@@ -1,10 +1,6 @@
 /* rapt._native: the entry points. rapt/_native.pyi gives their signatures. */
 #include "native.h"
 
-static bool check_count(Py_ssize_t count, Py_ssize_t wanted) {
-    return count == wanted || fail(PyExc_TypeError, "expected %zd arguments", wanted);
-}
-
 static rapt_pass pass_of(PyObject *backward) {
     return backward == Py_True ? RAPT_BACKWARD : RAPT_FORWARD;
 }
@@ -182,6 +178,7 @@ static PyMethodDef methods[] = {
     {"run", FAST(run), NULL},
     {"plan", FAST(plan), NULL},
     {"merge", FAST(merge), NULL},
+    {"store", FAST(store_by_slot), NULL},
     {"needs", FAST(needs), NULL},
     {"attend", FAST(attend), NULL},
     {"use_torch", eager_start, METH_VARARGS, NULL},

@@ -19,6 +19,7 @@ bool errors_start(PyObject *module);
 bool fail(PyObject *kind, const char *format, ...) __attribute__((format(printf, 2, 3)));
 /* "<name> must be <wanted>, not <the value's type>". */
 bool fail_type(const char *name, const char *wanted, PyObject *value);
+bool check_count(Py_ssize_t count, Py_ssize_t wanted);
 bool status_ok(rapt_status status);
 /* The same for a call that took a problem: the message gets Python's names for its fields. */
 bool problem_ok(rapt_status status);
@@ -57,6 +58,8 @@ typedef struct array {
 bool array_read(PyObject *object, const char *name, bool written, place *where, array *a);
 bool array_fail_element(const array *a, const char *wanted);
 bool array_fail_shape(const array *a, const char *rule, int axes, const int64_t *shape);
+/* That it is `count` contiguous words of that type. */
+bool array_check_words(const array *a, int element, int64_t count);
 bool array_is_contiguous(const array *a);
 int64_t array_count(const array *a);
 
@@ -112,6 +115,7 @@ typedef struct call {
     PyObject *k, *v; /* borrowed; set when the call appends to them */
 } call;
 
+bool read_integer(const char *name, PyObject *value, int64_t *integer);
 /* `arguments` are q, k, v, a dict of buffers and a dict of options. In a call on tensors, a result
  * with token and head axes may be True, which is replaced by a new tensor. */
 bool problem_build(rapt_pass pass, PyObject *const *arguments, call *c);
@@ -133,6 +137,10 @@ PyObject *call_run(rapt_pass pass, PyObject *const *arguments);
 PyObject *call_plan(rapt_pass pass, PyObject *const *arguments);
 void spare_workspace_free(void);
 
+/* store.c */
+
+PyObject *store_by_slot(PyObject *self, PyObject *const *args, Py_ssize_t count);
+
 /* eager.c */
 
 PyObject *eager_start(PyObject *self, PyObject *args);
@@ -140,7 +148,7 @@ PyObject *eager_start(PyObject *self, PyObject *args);
 PyObject *eager_needs(PyObject *const *arguments);
 PyObject *eager_attend(PyObject *const *arguments);
 /* Tells PyTorch of a write to a cache, or autograd would trust a saved tensor that is stale. */
-bool eager_mark_written(PyObject *k, PyObject *v);
+bool eager_mark_written(PyObject *cache);
 
 /* plans.c */
 

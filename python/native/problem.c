@@ -39,7 +39,7 @@ static bool read_flag(const char *name, PyObject *value, bool *flag) {
     return truth >= 0 || fail_type(name, "a bool", value);
 }
 
-static bool read_integer(const char *name, PyObject *value, int64_t *integer) {
+bool read_integer(const char *name, PyObject *value, int64_t *integer) {
     int overflow = 0;
     *integer = PyLong_AsLongLongAndOverflow(value, &overflow);
     if (*integer == -1 && PyErr_Occurred()) return fail_type(name, "an int", value);
@@ -128,14 +128,6 @@ static bool read_array(builder *b, int index) {
     return true;
 }
 
-static bool check_words(const array *a, int element, int64_t count) {
-    if (a->element != element) {
-        return array_fail_element(a, element == ELEMENT_I32 ? "int32" : "int64");
-    }
-    if (a->axes > 1 || array_count(a) != count) return array_fail_shape(a, "be", 1, &count);
-    return array_is_contiguous(a) || fail(PyExc_ValueError, "%s must be contiguous", a->name);
-}
-
 static bool bind_integer_seed(const char *name, PyObject *value, uint64_t *seed) {
     PyObject *integer = PyNumber_Index(value);
     if (!integer) return fail_type(name, "an int or an int64 array", value);
@@ -210,7 +202,7 @@ static bool bind_tensor(builder *b, int index) {
 }
 
 static bool bind_dropout_state(builder *b, const array *a) {
-    if (!check_words(a, ELEMENT_I64, 2)) return false;
+    if (!array_check_words(a, ELEMENT_I64, 2)) return false;
     rapt_problem *p = &b->call->problem;
     if (b->pass == RAPT_FORWARD) {
         p->dropout_state = a->data;
@@ -253,11 +245,11 @@ static bool bind_words(builder *b, int index) {
     case PAGE_ROWS:
         return true; /* measure_pages has checked it */
     case SEED_WORD:
-        return check_words(a, ELEMENT_I64, 1);
+        return array_check_words(a, ELEMENT_I64, 1);
     case FAULT_WORD:
-        return check_words(a, ELEMENT_I32, 1);
+        return array_check_words(a, ELEMENT_I32, 1);
     default:
-        return check_words(a, ELEMENT_I32, p->batch + (f->detail == BOUNDS));
+        return array_check_words(a, ELEMENT_I32, p->batch + (f->detail == BOUNDS));
     }
 }
 

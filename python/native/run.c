@@ -7,7 +7,9 @@ static bool run_with_workspace(const rapt_plan *plan, call *c) {
     PyEval_RestoreThread(thread);
     /* Only a refusal promises that nothing was written. */
     bool appended = c->problem.k_new.type && status != RAPT_INVALID_ARGUMENT;
-    return (!appended || !c->where.torch || eager_mark_written(c->k, c->v)) && problem_ok(status);
+    if (appended && c->where.torch && !(eager_mark_written(c->k) && eager_mark_written(c->v)))
+        return false;
+    return problem_ok(status);
 }
 
 /* One workspace is kept between calls on the CPU. A large block from malloc is mapped afresh each

@@ -18,6 +18,7 @@ from rapt._api import (
 from rapt._devices import Device, devices, load_pack
 from rapt._native import UnsupportedError
 from rapt._native import version as __version__
+from rapt._store import store
 from rapt._types import Fault, Forward, Gradients, Plan
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "plan_backward",
     "plan_forward",
     "scaled_dot_product_attention",
+    "store",
 ]
 
 

@@ -98,6 +98,14 @@ rapt_status rapt_merge(const rapt_merge_problem *problem, const rapt_context *co
     return backend_of(checked.device)->merge(&checked, &lent);
 }
 
+rapt_status rapt_store(const rapt_store_problem *problem, const rapt_context *context) {
+    rapt_store_problem checked;
+    rapt_context lent;
+    RAPT_TRY(rapt_store_read(problem, &checked));
+    RAPT_TRY(read_context(context, 0, &lent));
+    return backend_of(checked.device)->store(&checked, &lent);
+}
+
 rapt_status rapt_device_count(rapt_device device, int32_t *count) {
     RAPT_REQUIRE(count, "count is null");
     *count = 0;

@@ -29,6 +29,7 @@ typedef struct rapt_backend {
     rapt_status (*run)(const rapt_plan *plan, const rapt_problem *problem,
                        const rapt_context *context);
     rapt_status (*merge)(const rapt_merge_problem *problem, const rapt_context *context);
+    rapt_status (*store)(const rapt_store_problem *problem, const rapt_context *context);
     rapt_status (*count)(rapt_device device, int32_t *count);
     rapt_status (*describe)(rapt_device device, int32_t index, rapt_device_info *info);
 } rapt_backend;

@@ -7,7 +7,6 @@
 #include <stdio.h>
 
 #define ONLY_F32 RAPT_TYPE_BIT(RAPT_F32)
-#define FP8_TYPES (RAPT_TYPE_BIT(RAPT_E4M3) | RAPT_TYPE_BIT(RAPT_E4M3_FNUZ))
 
 typedef struct field {
     const char *name;
@@ -28,7 +27,7 @@ static unsigned type_bit(rapt_type type) {
 
 static unsigned allowed_types(const rapt_problem *p, rapt_type_rule rule, rapt_pass pass) {
     unsigned as_q = type_bit(p->q.type);
-    unsigned fp8 = pass == RAPT_FORWARD ? FP8_TYPES : 0;
+    unsigned fp8 = pass == RAPT_FORWARD ? RAPT_FP8_TYPES : 0;
     switch (rule) {
     case FP32:
         return ONLY_F32;

@@ -8,6 +8,7 @@
 #define RAPT_TYPE_BIT(type) (1U << (type))
 #define RAPT_FLOAT_TYPES                                                                           \
     (RAPT_TYPE_BIT(RAPT_F32) | RAPT_TYPE_BIT(RAPT_F16) | RAPT_TYPE_BIT(RAPT_BF16))
+#define RAPT_FP8_TYPES (RAPT_TYPE_BIT(RAPT_E4M3) | RAPT_TYPE_BIT(RAPT_E4M3_FNUZ))
 
 /* Keeps every byte offset, and every workspace that follows from the shapes, far inside 63 bits. */
 #define RAPT_MAX_ELEMENTS ((int64_t)1 << 56)

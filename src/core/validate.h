@@ -1,4 +1,4 @@
-/* Checks of everything that a caller hands in. Only rapt_indices_check reads an array. */
+/* Checks of everything that a caller hands in. They read an array only for RAPT_CHECK_INDICES. */
 #ifndef RAPT_CORE_VALIDATE_H
 #define RAPT_CORE_VALIDATE_H
 
@@ -19,6 +19,7 @@ rapt_status rapt_struct_read(const char *name, const void *given, size_t least, 
 rapt_status rapt_problem_read(const rapt_problem *given, rapt_pass pass, rapt_stage stage,
                               rapt_problem *problem);
 rapt_status rapt_merge_read(const rapt_merge_problem *given, rapt_merge_problem *problem);
+rapt_status rapt_store_read(const rapt_store_problem *given, rapt_store_problem *problem);
 
 /* Holds each field against its row of fields.def. */
 rapt_status rapt_fields_check(const rapt_problem *problem, rapt_pass pass);

@@ -184,6 +184,11 @@ static rapt_status cpu_merge(const rapt_merge_problem *problem, const rapt_conte
     return RAPT_OK;
 }
 
+static rapt_status cpu_store(const rapt_store_problem *problem, const rapt_context *context) {
+    rapt_cpu_store(problem, find_family("")->wide, context);
+    return RAPT_OK;
+}
+
 static rapt_status cpu_count(rapt_device device, int32_t *count) {
     (void)device;
     *count = 1;
@@ -216,5 +221,5 @@ static rapt_status cpu_describe(rapt_device device, int32_t index, rapt_device_i
     return RAPT_OK;
 }
 
-const rapt_backend rapt_cpu_backend = {cpu_plan,  cpu_destroy, cpu_run,
-                                       cpu_merge, cpu_count,   cpu_describe};
+const rapt_backend rapt_cpu_backend = {cpu_plan,  cpu_destroy, cpu_run,     cpu_merge,
+                                       cpu_store, cpu_count,   cpu_describe};

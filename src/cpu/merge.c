@@ -1,6 +1,5 @@
 /* The public merge of (output, LSE) pairs. */
 #include "cpu/passes.h"
-#include "cpu/pool.h"
 
 #include <string.h>
 
@@ -69,11 +68,6 @@ static void merge_share(void *data, int64_t thread) {
 void rapt_cpu_merge(const rapt_merge_problem *problem, const rapt_kernels *kernels,
                     const rapt_context *context) {
     job j = {problem, kernels, problem->batch * problem->len_q * problem->heads, 1};
-    double work = (double)(j.rows * problem->parts * problem->dim) * RAPT_WORK_PER_ELEMENT;
-    if (rapt_threads_worth(work, 2) > 1) {
-        int most = rapt_cpu_processors();
-        if (context->threads && context->threads < most) most = (int)context->threads;
-        j.threads = rapt_threads_worth(work, most);
-    }
+    j.threads = rapt_threads_to_move((double)(j.rows * problem->parts * problem->dim), context);
     rapt_fan_out(context, j.threads, merge_share, &j);
 }

@@ -32,7 +32,9 @@ void rapt_cpu_fill(const rapt_cpu_run *run);
 void rapt_cpu_append(const rapt_cpu_run *run);
 void rapt_cpu_rotate(rapt_worker *w, float *row, int b, int index);
 
-/* merge.c */
+/* merge.c and store.c */
+void rapt_cpu_store(const rapt_store_problem *problem, const rapt_kernels *kernels,
+                    const rapt_context *context);
 void rapt_cpu_merge(const rapt_merge_problem *problem, const rapt_kernels *kernels,
                     const rapt_context *context);
 

@@ -184,8 +184,8 @@ static void sink_task(rapt_worker *w, const void *job, int64_t index) {
             }
         }
     }
-    rapt_store(p->d_sinks.data, p->d_sinks.type,
-               rapt_row_offset(&p->d_sinks, sequences.begin, 0, heads.begin), (float)total);
+    rapt_put(p->d_sinks.data, p->d_sinks.type,
+             rapt_row_offset(&p->d_sinks, sequences.begin, 0, heads.begin), (float)total);
 }
 
 void rapt_cpu_sink_gradient(const rapt_cpu_run *run) {

@@ -129,6 +129,14 @@ int rapt_threads_worth(double work, int most) {
     return work < most * WORK_PER_THREAD ? rapt_max(1, (int)(work / WORK_PER_THREAD)) : most;
 }
 
+int rapt_threads_to_move(double elements, const rapt_context *context) {
+    double work = elements * RAPT_WORK_PER_ELEMENT;
+    if (rapt_threads_worth(work, 2) == 1) return 1;
+    int most = rapt_cpu_processors();
+    if (context->threads && context->threads < most) most = (int)context->threads;
+    return rapt_threads_worth(work, most);
+}
+
 void rapt_fan_out(const rapt_context *context, int threads, void (*each)(void *data, int64_t i),
                   void *data) {
     if (threads == 1) {

@@ -125,6 +125,8 @@ size_t rapt_worker_bytes(const rapt_problem *problem, rapt_pass pass, const rapt
 
 /* How many of `most` threads are worth waking for this much work. */
 int rapt_threads_worth(double work, int most);
+/* For a call that has no plan, and only moves elements. */
+int rapt_threads_to_move(double elements, const rapt_context *context);
 
 /* Calls each(data, i) for i in [0, threads) on the context's threads, or on Rapt's own. */
 void rapt_fan_out(const rapt_context *context, int threads, void (*each)(void *data, int64_t i),

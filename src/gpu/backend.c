@@ -146,7 +146,11 @@ static rapt_status run(const rapt_plan *plan, const rapt_problem *problem,
     return status;
 }
 
-static rapt_status load_merge_kernel(rapt_card *card) {
+typedef void variant_maker(const rapt_target *target, rapt_variant *variant);
+
+/* For a call that has no plan: the card keeps its one kernel in `kept`. */
+static rapt_status load_kept(rapt_card *card, variant_maker *make,
+                             _Atomic(const rapt_kernel *) *kept) {
     rapt_build builds[RAPT_MAX_BUILDS];
     int build_count = rapt_builds_for(&card->target, builds);
     for (int i = 0;; i++) {
@@ -154,26 +158,41 @@ static rapt_status load_merge_kernel(rapt_card *card) {
             i < build_count ? &builds[i] : rapt_compilable_build(builds, build_count);
         rapt_variant variant = {0};
         const rapt_variant *variants[] = {&variant};
-        rapt_merge_variant(&build->target, &variant);
+        make(&build->target, &variant);
         if (i < build_count && !all_in_packs(card, build, variants, 1)) continue;
         const rapt_kernel *kernel;
         RAPT_TRY(load_on(card, build->arch, variants, 1, &kernel));
-        card->merge_kernel = kernel;
+        *kept = kernel;
         return RAPT_OK;
     }
 }
 
-static rapt_status merge(const rapt_merge_problem *problem, const rapt_context *context) {
-    rapt_card *card;
-    RAPT_TRY(open_card(problem->device, problem->device_index, &card));
-    if (!card->merge_kernel) {
+static rapt_status enter_with(rapt_card *card, variant_maker *make,
+                              _Atomic(const rapt_kernel *) *kept, void *stream, rapt_visit *visit) {
+    if (!*kept) {
         char message[RAPT_MESSAGE_BYTES];
         rapt_message_save(message);
-        RAPT_TRY(rapt_message_restore(message, load_merge_kernel(card)));
+        RAPT_TRY(rapt_message_restore(message, load_kept(card, make, kept)));
     }
+    return card->driver->enter(card, stream, visit);
+}
+
+static rapt_status merge(const rapt_merge_problem *problem, const rapt_context *context) {
+    rapt_card *card;
     rapt_visit visit;
-    RAPT_TRY(card->driver->enter(card, context->stream, &visit));
+    RAPT_TRY(open_card(problem->device, problem->device_index, &card));
+    RAPT_TRY(enter_with(card, rapt_merge_variant, &card->merge_kernel, context->stream, &visit));
     rapt_status status = rapt_merge_launch(card->merge_kernel, problem, context->stream);
+    card->driver->leave(&visit);
+    return status;
+}
+
+static rapt_status store(const rapt_store_problem *problem, const rapt_context *context) {
+    rapt_card *card;
+    rapt_visit visit;
+    RAPT_TRY(open_card(problem->device, problem->device_index, &card));
+    RAPT_TRY(enter_with(card, rapt_store_variant, &card->store_kernel, context->stream, &visit));
+    rapt_status status = rapt_store_launch(card->store_kernel, problem, context->stream);
     card->driver->leave(&visit);
     return status;
 }
@@ -228,5 +247,5 @@ static rapt_status describe(rapt_device device, int32_t index, rapt_device_info 
     return rapt_message_restore(message, RAPT_OK);
 }
 
-const rapt_backend rapt_gpu_backend = {create_plan, destroy_plan,  run,
-                                       merge,       count_devices, describe};
+const rapt_backend rapt_gpu_backend = {create_plan, destroy_plan,  run,     merge,
+                                       store,       count_devices, describe};

@@ -78,7 +78,7 @@ RAPT_INLINE float rapt_load(const void *data, int type, int64_t offset) {
     return rapt_decode(type, ((const uint8_t *)data)[offset]);
 }
 
-RAPT_INLINE void rapt_store(void *data, int type, int64_t offset, float x) {
+RAPT_INLINE void rapt_put(void *data, int type, int64_t offset, float x) {
     if (type == RAPT_F32) {
         ((float *)data)[offset] = x;
     } else if (rapt_type_size(type) == 2) {

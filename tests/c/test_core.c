@@ -136,6 +136,37 @@ TEST(merging_needs_the_strides_between_parts) {
     assert_ok(rapt_merge_read(&m, &read));
 }
 
+#define STORE_REFUSED(change, message)                                                             \
+    do {                                                                                           \
+        rapt_store_problem p = valid;                                                              \
+        change;                                                                                    \
+        assert_fails(rapt_store(&p, NULL), RAPT_INVALID_ARGUMENT, message);                        \
+    } while (0)
+
+TEST(a_store_needs_every_size) {
+    float rows[2] = {1, 2}, cache[4] = {0};
+    const rapt_store_problem valid = {.struct_size = sizeof valid,
+                                      .tokens = 2,
+                                      .heads = 1,
+                                      .dim_k = 1,
+                                      .page_count = 2,
+                                      .page_size = 2,
+                                      .slots = (const int32_t[]){-1, 3},
+                                      .k = rapt_dense(rows, RAPT_F32, 2, 1, 1),
+                                      .k_cache = rapt_dense(cache, RAPT_F32, 2, 1, 1)};
+    STORE_REFUSED(p.page_count = 0, "page_count is 0");
+    STORE_REFUSED(p.page_size = 0, "page_size is 0");
+    STORE_REFUSED(p.slots = NULL, "slots or wide_slots must be set");
+    STORE_REFUSED(p.wide_slots = (const int64_t[2]){0}, "cannot both be set");
+    STORE_REFUSED(p.v = p.k, "needs both v and v_cache");
+    STORE_REFUSED((p.v = p.k, p.v_cache = p.k_cache), "dim_v is 0");
+    STORE_REFUSED(p.flags = RAPT_CAUSAL, "takes only RAPT_CHECK_INDICES");
+    STORE_REFUSED((p.flags = RAPT_CHECK_INDICES, p.page_count = 1), "slots[1] is 3");
+    assert_true(cache[3] == 0);
+    assert_ok(rapt_store(&valid, NULL));
+    assert_true(cache[0] == 0 && cache[1] == 0 && cache[2] == 0 && cache[3] == 2);
+}
+
 /* A field with no row would escape validation and Python's plan keys. */
 TEST(the_table_has_a_row_for_every_field) {
     rapt_problem p = {0};

@@ -65,7 +65,7 @@ rapt_tensor random_tensor(rapt_type type, int batch, int tokens, int heads, int 
     rapt_tensor t = new_tensor(type, batch, tokens, heads, dim);
     EACH (i, batch * tokens * heads * dim) {
         random_state = random_state * 1664525U + 1013904223U;
-        rapt_store(t.data, type, i, ((float)(random_state >> 8) * 0x1p-23f - 1.0f) * 1.7320508f);
+        rapt_put(t.data, type, i, ((float)(random_state >> 8) * 0x1p-23f - 1.0f) * 1.7320508f);
     }
     return t;
 }
@@ -75,7 +75,7 @@ float element(rapt_tensor t, int64_t index) {
 }
 
 void set_elements(rapt_tensor t, int64_t first, int64_t count, float value) {
-    for (int64_t i = first; i < first + count; i++) rapt_store(t.data, t.type, i, value);
+    for (int64_t i = first; i < first + count; i++) rapt_put(t.data, t.type, i, value);
 }
 
 bool same_bits(rapt_tensor a, int64_t a_first, rapt_tensor b, int64_t b_first, int64_t count) {

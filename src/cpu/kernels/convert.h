@@ -80,7 +80,7 @@ static void narrow(void *to, rapt_type type, int64_t step, const float *from, in
     for (int d = 0; d < whole; d += LANES)
         vec_write(to, type, d, gain == 1.0f ? vec_load(from + d) : vec_load(from + d) * gain);
     for (int d = whole; d < dim; d++)
-        rapt_store(to, type, d * step, gain == 1.0f ? from[d] : from[d] * gain);
+        rapt_put(to, type, d * step, gain == 1.0f ? from[d] : from[d] * gain);
 }
 
 #if PACK == 1

@@ -15,7 +15,7 @@ typedef struct rapt_card {
     char name[128];
     int64_t memory_bytes;
     _Atomic(void *) primary; /* CUDA's primary context, once it has been needed */
-    _Atomic(const rapt_kernel *) merge_kernel;
+    _Atomic(const rapt_kernel *) merge_kernel, store_kernel;
 } rapt_card;
 
 /* A variant loaded on a card. It lasts as long as the process. */

@@ -128,7 +128,7 @@ RAPT_INLINE uint32_t rapt_unzip_bytes(uint32_t x) {
 #endif
 }
 
-/* rapt_load and rapt_store, by the device's own conversions. */
+/* rapt_load and rapt_put, by the device's own conversions. */
 RAPT_INLINE float rapt_read(const void *data, int type, int64_t offset) {
     if (rapt_type_size(type) != 2) return rapt_load(data, type, offset);
     return rapt_unpack(type, ((const uint16_t *)data)[offset], 0);
@@ -138,7 +138,7 @@ RAPT_INLINE void rapt_write(void *data, int type, int64_t offset, float x) {
     if (rapt_type_size(type) == 2) {
         ((uint16_t *)data)[offset] = (uint16_t)rapt_pack(type, x, 0.0f);
     } else {
-        rapt_store(data, type, offset, x);
+        rapt_put(data, type, offset, x);
     }
 }
 

@@ -178,3 +178,17 @@ rapt_status rapt_merge_launch(const rapt_kernel *kernel, const rapt_merge_proble
                           sizeof arguments};
     return rapt_gpu_launch(kernel, &launch, stream);
 }
+
+void rapt_store_variant(const rapt_target *target, rapt_variant *variant) {
+    (void)target;
+    start_variant(variant, "gpu/side/device/store.cu", "store");
+}
+
+rapt_status rapt_store_launch(const rapt_kernel *kernel, const rapt_store_problem *p,
+                              void *stream) {
+    rapt_store_problem arguments = *p;
+    int64_t threads = p->tokens * p->heads * (p->v.type ? 2 : 1) * RAPT_STORE_ROW_THREADS;
+    rapt_launch launch = {groups(threads, RAPT_SIDE_THREADS), 0, true, &arguments,
+                          sizeof arguments};
+    return rapt_gpu_launch(kernel, &launch, stream);
+}

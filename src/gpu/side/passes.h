@@ -33,7 +33,11 @@ rapt_status rapt_side_before(const rapt_choice *side, const rapt_problem *proble
 rapt_status rapt_side_after(const rapt_choice *side, const rapt_problem *problem, void *workspace,
                             void *stream);
 
-/* The public merge has one kernel for all types, strides and sizes. `variant` starts zeroed. */
+/* The public merge and store each have one kernel for all types, strides and sizes. `variant`
+ * starts zeroed. */
+void rapt_store_variant(const rapt_target *target, rapt_variant *variant);
+rapt_status rapt_store_launch(const rapt_kernel *kernel, const rapt_store_problem *problem,
+                              void *stream);
 void rapt_merge_variant(const rapt_target *target, rapt_variant *variant);
 rapt_status rapt_merge_launch(const rapt_kernel *kernel, const rapt_merge_problem *problem,
                               void *stream);

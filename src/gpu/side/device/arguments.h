@@ -1,4 +1,4 @@
-/* What the host passes to the side passes and to the public merge. */
+/* What the host passes to the side passes and to the public merge and store. */
 #ifndef RAPT_KERNELS_COMMON_SIDE_ARGUMENTS_H
 #define RAPT_KERNELS_COMMON_SIDE_ARGUMENTS_H
 
@@ -9,6 +9,9 @@
 
 /* A thread moves a row in pieces of this many elements. */
 #define RAPT_PIECE 8
+
+/* The threads of the store that share a row. */
+#define RAPT_STORE_ROW_THREADS 16
 
 /* The tokens that one block of the fill kernel looks at. */
 #define RAPT_FILL_TOKENS 32

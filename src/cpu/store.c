@@ -1,0 +1,59 @@
+/* The public store by slot. */
+#include "rules/store.h"
+
+#include "cpu/passes.h"
+
+#include <string.h>
+
+/* It has no workspace, so rows pass through the stack in pieces. */
+#define PIECE 256
+
+typedef struct job {
+    const rapt_store_problem *problem;
+    const rapt_kernels *kernels;
+    int threads;
+} job;
+
+static void store_row(const job *j, bool values, int token, int head, rapt_place place) {
+    const rapt_store_problem *p = j->problem;
+    const rapt_tensor *from = values ? &p->v : &p->k;
+    const rapt_tensor *to = values ? &p->v_cache : &p->k_cache;
+    const rapt_tensor *descale = values ? &p->v_descale : &p->k_descale;
+    int dim = (int)(values ? p->dim_v : p->dim_k);
+    int64_t from_step = from->stride[RAPT_LAST_AXIS], to_step = to->stride[RAPT_LAST_AXIS];
+    if (from->type == to->type && from_step == 1 && to_step == 1) {
+        memcpy(rapt_element(to, place.entry, place.token, head, 0),
+               rapt_element(from, 0, token, head, 0), (size_t)dim * rapt_type_size(to->type));
+        return;
+    }
+    float divisor = rapt_head_value(descale, 0, head, 1.0f);
+    for (int first = 0; first < dim; first += PIECE) {
+        int count = rapt_min(dim - first, PIECE);
+        float piece[PIECE];
+        j->kernels->widen(piece, rapt_element(from, 0, token, head, first), from->type, from_step,
+                          count);
+        for (int d = 0; descale->type && d < count; d++) piece[d] /= divisor;
+        j->kernels->narrow(rapt_element(to, place.entry, place.token, head, first), to->type,
+                           to_step, piece, count, 1.0f);
+    }
+}
+
+static void store_share(void *data, int64_t thread) {
+    const job *j = data;
+    const rapt_store_problem *p = j->problem;
+    int64_t end = p->tokens * (thread + 1) / j->threads;
+    for (int token = (int)(p->tokens * thread / j->threads); token < end; token++) {
+        rapt_place place = rapt_stored_place(p, token);
+        for (int head = 0; place.entry >= 0 && head < p->heads; head++) {
+            store_row(j, false, token, head, place);
+            if (p->v.type) store_row(j, true, token, head, place);
+        }
+    }
+}
+
+void rapt_cpu_store(const rapt_store_problem *p, const rapt_kernels *kernels,
+                    const rapt_context *context) {
+    double elements = (double)(p->tokens * p->heads) * (double)(p->dim_k + p->dim_v);
+    job j = {p, kernels, rapt_threads_to_move(elements, context)};
+    rapt_fan_out(context, j.threads, store_share, &j);
+}

@@ -1,0 +1,52 @@
+/* The public store by slot. RAPT_STORE_ROW_THREADS threads move one row, a piece each at a time.
+ * A token's rows come together: its keys' heads, then its values'. */
+#include "gpu/side/device/piece.h"
+#include "rules/store.h"
+
+/* One store of 8 bytes, where rapt_store_piece would make eight. */
+RAPT_INLINE void store_piece(rapt_piece_place to, rapt_piece piece) {
+    if (!rapt_is_fp8(to.type) || to.step != 1 || to.count != RAPT_PIECE ||
+        (uint64_t)to.address % RAPT_PIECE) {
+        rapt_store_piece(to, piece);
+        return;
+    }
+    rapt_bytes8 bytes = {{0, 0}};
+    RAPT_EACH (i, RAPT_PIECE) {
+        uint32_t byte = to.type == RAPT_E4M3 ? rapt_encode(RAPT_E4M3, piece.at[i])
+                                             : rapt_encode(RAPT_E4M3_FNUZ, piece.at[i]);
+        bytes.word[i / 4] |= byte << 8 * (i % 4);
+    }
+    *(rapt_bytes8 *)to.address = bytes;
+}
+
+RAPT_INLINE void store(const rapt_store_problem *p) {
+    rapt_await_previous();
+    rapt_release_next();
+    uint32_t row = (uint32_t)rapt_block() * (RAPT_SIDE_THREADS / RAPT_STORE_ROW_THREADS) +
+                   (uint32_t)rapt_thread() / RAPT_STORE_ROW_THREADS;
+    uint32_t heads = (uint32_t)p->heads, token_rows = p->v.type ? 2 * heads : heads;
+    int64_t token = row / token_rows;
+    bool values = row % token_rows >= heads;
+    int head = (int)(row % heads);
+    if (token >= p->tokens) return;
+    rapt_place place = rapt_stored_place(p, token);
+    if (place.entry < 0) return;
+
+    const rapt_tensor *from = values ? &p->v : &p->k;
+    const rapt_tensor *to = values ? &p->v_cache : &p->k_cache;
+    const rapt_tensor *descale = values ? &p->v_descale : &p->k_descale;
+    int dim = (int)(values ? p->dim_v : p->dim_k);
+    int64_t from_row = rapt_row_offset(from, 0, (int)token, head);
+    int64_t to_row = rapt_row_offset(to, place.entry, place.token, head);
+    float divisor = rapt_head_value(descale, 0, head, 1.0f);
+    for (int first = rapt_thread() % RAPT_STORE_ROW_THREADS * RAPT_PIECE; first < dim;
+         first += RAPT_STORE_ROW_THREADS * RAPT_PIECE) {
+        rapt_piece piece = rapt_load_piece(rapt_piece_at(from, from->type, from_row, first, dim));
+        if (descale->type) {
+            RAPT_EACH (i, RAPT_PIECE) piece.at[i] /= divisor;
+        }
+        store_piece(rapt_piece_at(to, to->type, to_row, first, dim), piece);
+    }
+}
+
+RAPT_KERNEL(store, rapt_store_problem, RAPT_SIDE_THREADS, 1)
