@@ -11,15 +11,16 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ._cases import SETS, BenchError, read_cases
-from ._results import Row, Run, as_json, load
+from ._cases import SETS, BenchError, Case, read_cases
+from ._modern import NAME, Step, read_modern
+from ._results import Row, Run, as_json, is_rapt, load
 from ._table import Table
 
 _DESCRIPTION = """Checks, then times, Rapt and every installed peer side by side.
 
-Cases are files, or the sets scorecard (a GPU's default), models and cpu (the CPU's default). Other
-flags are those of `rapt bench`: --only 'core,llama-8k:bwd', --kernels SETTINGS, and keys such as
---batch 4 --len 4k --causal, which alone make one case."""
+Cases are files, or the sets scorecard (a GPU's default), modern, models and cpu (the CPU's
+default). Other flags are those of `rapt bench`: --only 'core,llama-8k:bwd', --kernels SETTINGS, and
+keys such as --batch 4 --len 4k --causal, which alone make one case."""
 
 
 def _positive(text: str) -> float:
@@ -76,7 +77,7 @@ def _start(options: argparse.Namespace, words: list[str]) -> tuple[Run, list[str
 
     import rapt
 
-    from . import _implementations, _measure, _recorded, _timing
+    from . import _implementations, _measure, _recorded, _steps, _timing
 
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     name = {None: [*gpus, "cpu"][0], "cuda": "cuda:0"}.get(options.device, options.device)
@@ -85,13 +86,26 @@ def _start(options: argparse.Namespace, words: list[str]) -> tuple[Run, list[str
             f"--device is {options.device}, but PyTorch has: {', '.join(['cpu', *gpus])}"
         )
     device, on_gpu = torch.device(name), name != "cpu"
-    cases = read_cases(_case_arguments(words, SETS[0] if on_gpu else "cpu"))
-    implementations = _implementations.installed(device)
+    is_modern = any(
+        word == NAME and before not in ("--only", "--name", "--group")
+        for before, word in zip(["", *words], words, strict=False)
+    )
+    cases: Sequence[Case | Step] = (
+        read_modern(words)
+        if is_modern
+        else read_cases(_case_arguments(words, SETS[0] if on_gpu else "cpu"))
+    )
+    plain = [case for case in cases if isinstance(case, Case)]
+    for_cases = _implementations.installed(device) if plain else {}
+    for_steps = _steps.installed(device) if len(plain) < len(cases) else {}
+    timed = list(for_steps | for_cases)
     if options.peers is not None:
-        wanted = ["rapt", *filter(None, options.peers.split(","))]
-        if unknown := set(wanted) - set(implementations):
-            raise BenchError(f"--peers has {min(unknown)}; installed: {', '.join(implementations)}")
-        implementations = {name: implementations[name] for name in wanted}
+        wanted = list(filter(None, options.peers.split(",")))
+        if unknown := set(wanted) - set(timed):
+            raise BenchError(f"--peers has {min(unknown)}; installed: {', '.join(timed)}")
+        timed = list(dict.fromkeys([*filter(is_rapt, timed), *wanted]))
+        for_cases = {name: for_cases[name] for name in timed if name in for_cases}
+        for_steps = {name: for_steps[name] for name in timed if name in for_steps}
 
     method = _timing.Method() if on_gpu else _timing.Method(burst=0.1)
     if options.quick or options.sustained:
@@ -110,24 +124,27 @@ def _start(options: argparse.Namespace, words: list[str]) -> tuple[Run, list[str
         card = torch.cuda.get_device_name()
         software += f", cuDNN {torch.backends.cudnn.version()}"
         print(f"Planning {len(cases)} rows on {card}", file=sys.stderr, flush=True)
-        _measure.compile_ahead(cases, device)
+        _measure.compile_ahead(plain, device)
     else:
         card = f"{rapt.devices()[0].name}, {torch.get_num_threads()} threads"
     # The records are of bursts, which say little about a run that power limits.
-    recorded = _recorded.Recorded("" if options.sustained else card)
+    recorded = _recorded.Recorded("" if options.sustained else card, NAME if is_modern else SETS[0])
     peers = dict.fromkeys(peer for case in cases for peer in recorded.rates(case))
     run = Run(
         device=card,
         software=software,
         method=f"median of {method.rounds} bursts of {method.burst * 1e3:g} ms",
-        timed=list(implementations),
-        estimated=[peer for peer in peers if peer not in implementations],
+        timed=timed,
+        estimated=[peer for peer in peers if peer not in timed],
         yardsticks=_timing.yardsticks(method, device) if on_gpu else {},
     )
 
     def rows() -> Iterator[Row]:
         for case in cases:
-            row = _measure.measure(case, implementations, method, device)
+            if isinstance(case, Step):
+                row = _measure.measure_step(case, for_steps, method, device)
+            else:
+                row = _measure.measure(case, for_cases, method, device)
             estimates = recorded.estimates(case, row, run.yardsticks)
             row.estimates = {peer: estimates[peer] for peer in run.estimated if peer in estimates}
             yield row

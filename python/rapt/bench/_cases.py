@@ -27,12 +27,6 @@ class Case:
 
     name: str
     group: str
-    backward: bool
-    trains: bool  # forward keeps what backward needs
-    decoding: bool
-    flops: float
-    cache_bytes: float
-    kernels: str | None
     dtype: str
     batch: int
     heads_q: int
@@ -41,13 +35,20 @@ class Case:
     len_k: int
     dim_qk: int
     dim_v: int
-    causal: bool
-    window: int | None
-    lens: tuple[int, ...]
-    dropout: float
-    bias: bool
-    deterministic: bool
-    page: int
+    backward: bool = False
+    trains: bool = False  # forward keeps what backward needs
+    decoding: bool = False
+    flops: float = 0.0
+    cache_bytes: float = 0.0
+    kernels: str | None = None
+    causal: bool = False
+    window: int | None = None
+    lens: tuple[int, ...] = ()
+    dropout: float = 0.0
+    bias: bool = False
+    deterministic: bool = False
+    page: int = 0
+    pattern: str = ""  # a mask or a change of scores, as _patterns.py names them
 
     @property
     def pass_name(self) -> str:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from ._cases import Case
+from ._patterns import Pattern, bias_at, make_pattern
 
 DTYPES = {
     "fp32": torch.float32,
@@ -19,7 +20,7 @@ DTYPES = {
     "e4m3fnuz": torch.float8_e4m3fnuz,
 }
 # Relative RMS errors: about three times a good kernel's. `rapt check` is the strict test.
-_TOLERANCES = {"fp32": 2e-5, "fp16": 1e-3, "bf16": 8e-3, "e4m3": 8e-2, "e4m3fnuz": 8e-2}
+TOLERANCES = {"fp32": 2e-5, "fp16": 1e-3, "bf16": 8e-3, "e4m3": 8e-2, "e4m3fnuz": 8e-2}
 _SCORES_AT_ONCE = 1 << 27
 
 
@@ -33,6 +34,7 @@ class Inputs:
     d_out: torch.Tensor
     bias: torch.Tensor | None
     offsets: torch.Tensor | None
+    pattern: Pattern
 
     @property
     def leaves(self) -> list[torch.Tensor]:
@@ -49,12 +51,18 @@ def make_inputs(case: Case, device: torch.device, fill: Callable[..., torch.Tens
 
     out_shape = (batch, case.len_q, case.heads_q, case.dim_v)
     offsets = [0, *itertools.accumulate(case.lens)]
+    bias = None
+    if case.pattern == "table":  # fp32, as a learned table is, so that its gradient is summed so
+        bias = leaf(1, case.heads_q, case.len_q + case.len_k - 1, to=torch.float32)
+    elif case.bias:
+        bias = leaf(1, case.heads_q, case.len_q, case.len_k, to=plain)
     return Inputs(
         q=leaf(batch, case.len_q, case.heads_q, case.dim_qk),
         k=leaf(batch, case.len_k, case.heads_kv, case.dim_qk),
         v=leaf(batch, case.len_k, case.heads_kv, case.dim_v),
         d_out=fill(out_shape if case.backward else (0,), dtype=plain, device=device),
-        bias=leaf(1, case.heads_q, case.len_q, case.len_k, to=plain) if case.bias else None,
+        bias=bias,
+        pattern=make_pattern(case, device),
         offsets=torch.tensor(offsets, dtype=torch.int32, device=device) if case.lens else None,
     )
 
@@ -104,13 +112,19 @@ class Reference:
         q, k, v = (self._part(name, getattr(x, name), entry).requires_grad_() for name in "qkv")
         sees, columns = visibility(case, device), torch.arange(case.len_k, device=device)
         step = max(_SCORES_AT_ONCE // (self._group * case.len_k), 1)
+        heads = torch.arange(case.heads_q, device=device)[-self._group :, None, None]
         outs = []
         for first in range(0, case.len_q, step):
             rows = slice(first, first + step)
             scores = q[:, rows] @ k[0].T * case.dim_qk**-0.5
+            own = torch.arange(case.len_q, device=device)[rows, None]
+            if x.pattern.score:
+                scores = x.pattern.score(scores, heads, own, columns)
             if self._bias is not None:
-                scores = scores + self._bias[:, rows]
-            seen = sees(torch.arange(case.len_q, device=device)[rows, None], columns)
+                scores = scores + bias_at(case, self._bias, slice(None), own, columns)
+            seen = sees(own, columns)
+            if x.pattern.sees:
+                seen = seen & x.pattern.sees(heads, own, columns)
             out = (scores.masked_fill(~seen, -1e30).softmax(-1) * seen) @ v[0]
             if case.backward:
                 torch.autograd.backward(out, self._part("d_out", x.d_out, entry)[:, rows])
@@ -127,7 +141,7 @@ class Reference:
         unbiased, with noise of the expected size.
         """
         p = self._case.dropout
-        limit = _TOLERANCES[self._case.dtype] + 2 * math.sqrt(p / max(1 - p, 1e-9))
+        limit = TOLERANCES[self._case.dtype] + 2 * math.sqrt(p / max(1 - p, 1e-9))
         for (name, wanted), result in zip(self._wanted.items(), results, strict=True):
             assert wanted is not None
             if not result.isfinite().all():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import warnings
@@ -12,10 +13,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+import rapt
+
 from ._cases import Case
-from ._implementations import Implementation, rapt_plan
+from ._implementations import Call, Implementation, rapt_plan
 from ._inputs import Inputs, Reference, make_inputs
+from ._modern import Step
 from ._results import Row
+from ._steps import Batch, StepImplementation, StepReference, rapt_options
 from ._timing import Method, Work, as_graph, take_turns
 
 # Decoding rotates through this many bytes of caches, several times any GPU's L2.
@@ -51,10 +56,14 @@ def _determinism(wanted: bool) -> Iterator[None]:
         torch.use_deterministic_algorithms(False)
 
 
+def _listed(call: Call) -> _Operation:
+    return lambda: [call()]
+
+
 def _operation(implementation: Implementation, case: Case, x: Inputs) -> _Operation:
     call = implementation(case, x)
     if not case.backward:
-        return lambda: [call()]
+        return _listed(call)
     out, leaves = call(), x.leaves
     return lambda: torch.autograd.grad(out, leaves, x.d_out, retain_graph=True)
 
@@ -68,13 +77,75 @@ def _workspace(operation: _Operation) -> int:
     return transient
 
 
+def _is_right(
+    row: Row, name: str, operation: _Operation, reference: Reference | StepReference, on_gpu: bool
+) -> bool:
+    if fault := reference.fault(operation()):
+        row.wrong[name] = fault
+    elif on_gpu:
+        row.workspace[name] = _workspace(operation)
+    return not fault
+
+
+@contextlib.contextmanager
+def _noting_refusal(row: Row, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # peers refuse in many ways
+        row.refused[name] = str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _fill_in(row: Row, case: Case | Step, plan: Callable[[], rapt.Plan]) -> Row:
+    """Adds what follows from the row's seconds."""
+    work = case.cache_bytes if row.unit == "TB/s" else case.flops
+    work /= 1e9 if row.unit == "GFLOP/s" else 1e12
+    row.rates = {name: work / seconds for name, seconds in row.seconds.items()}
+    if "rapt" in row.rates:
+        kernels, workspace = plan()
+        row.kernels = list(kernels)
+        row.workspace["rapt"] = max(workspace, row.workspace.get("rapt", 0))
+    return row
+
+
+def _empty_row(case: Case | Step, on_gpu: bool) -> Row:
+    unit = "GFLOP/s" if not on_gpu else "TB/s" if case.decoding else "TFLOP/s"
+    return Row(case.name, case.group, case.pass_name, unit)
+
+
+@functools.cache
+def _flush(device: torch.device) -> Work:
+    """A read that empties the L2 cache."""
+    size = 4 * torch.cuda.get_device_properties(device).L2_cache_size
+    return torch.zeros(size // 4, device=device).sum
+
+
+def measure_step(
+    step: Step, implementations: dict[str, StepImplementation], method: Method, device: torch.device
+) -> Row:
+    on_gpu = device.type != "cpu"
+    row = _empty_row(step, on_gpu)
+    torch.manual_seed(0)
+    x = Batch(step, device)
+    reference = StepReference(step, x)
+    laps = _FEWEST_RUNS_IN_GRAPH if on_gpu else 1
+    works: dict[str, Work] = {"": as_graph([_flush(device)] * laps)} if on_gpu else {}
+    for name, implementation in implementations.items():
+        with _noting_refusal(row, name):
+            call = implementation(step, x)
+            if _is_right(row, name, _listed(call), reference, on_gpu):
+                works[name] = as_graph([call, _flush(device)] * laps) if on_gpu else call
+    times = take_turns(works, method, device)
+    flushes = times.pop("", 0.0)
+    row.seconds = {name: (seconds - flushes) / laps for name, seconds in times.items()}
+    return _fill_in(row, step, lambda: rapt.plan_forward(x.q, x.k, x.v, **rapt_options(step, x)))
+
+
 def measure(
     case: Case, implementations: dict[str, Implementation], method: Method, device: torch.device
 ) -> Row:
     on_gpu = device.type != "cpu"
     replayed = on_gpu and case.decoding
-    unit = "TB/s" if replayed else "TFLOP/s" if on_gpu else "GFLOP/s"
-    row = Row(case.name, case.group, case.pass_name, unit)
+    row = _empty_row(case, on_gpu)
     if replayed:
         case = dataclasses.replace(case, trains=False)
     torch.manual_seed(0)
@@ -88,23 +159,11 @@ def measure(
     with _determinism(case.deterministic), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # PyTorch's reasons for each back end not chosen
         for name, implementation in implementations.items():
-            try:
+            with _noting_refusal(row, name):
                 operation = _operation(implementation, case, x)
-                if fault := reference.fault(operation()):
-                    row.wrong[name] = fault
-                    continue
-                if on_gpu:
-                    row.workspace[name] = _workspace(operation)
-                others = [_operation(implementation, case, copy) for copy in copies]
-                works[name] = as_graph([operation, *others] * laps) if replayed else operation
-            except Exception as error:  # peers refuse in many ways
-                row.refused[name] = str(error).strip().partition("\n")[0] or type(error).__name__
+                if _is_right(row, name, operation, reference, on_gpu):
+                    others = [_operation(implementation, case, copy) for copy in copies]
+                    works[name] = as_graph([operation, *others] * laps) if replayed else operation
         times = take_turns(works, method, device)
-    work = (case.cache_bytes if replayed else case.flops) / (1e12 if on_gpu else 1e9)
     row.seconds = {name: seconds / (caches * laps) for name, seconds in times.items()}
-    row.rates = {name: work / seconds for name, seconds in row.seconds.items()}
-    if "rapt" in times:
-        plan = rapt_plan(case, x)
-        row.kernels = list(plan.kernels)
-        row.workspace["rapt"] = max(plan.workspace_size, row.workspace.get("rapt", 0))
-    return row
+    return _fill_in(row, case, lambda: rapt_plan(case, x))

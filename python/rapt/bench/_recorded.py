@@ -6,41 +6,51 @@ import csv
 import dataclasses
 
 from ._cases import FOLDER, Case, read_cases
+from ._modern import NAME, Step, read_modern
 from ._results import Row
 
-# The SXM cards; the PCIe and NVL ones have other names.
-_FILES = {"NVIDIA H100 80GB HBM3": "peers-h100.tsv", "NVIDIA H200": "peers-h200.tsv"}
+# By card and set. These are the SXM cards; the PCIe and NVL ones have other names.
+_FILES = {
+    "NVIDIA H100 80GB HBM3": {"scorecard": "peers-h100.tsv", NAME: "peers-modern-h100.tsv"},
+    "NVIDIA H200": {"scorecard": "peers-h200.tsv"},
+}
 _NOT_PEERS = ("name", "group", "pass", "unit")
 
 
 class Recorded:
     """Empty for a card with no record."""
 
-    def __init__(self, card: str) -> None:
-        self._rates: dict[Case, dict[str, float]] = {}
-        if card not in _FILES:
+    def __init__(self, card: str, cases: str = "scorecard") -> None:
+        self._rates: dict[Case | Step, dict[str, float]] = {}
+        # Few of the modern rows have cuDNN, and there it is far from the best.
+        self._by_cudnn = cases != NAME
+        file = _FILES.get(card, {}).get(cases)
+        if file is None:
             return
-        _, yardsticks, *table = (FOLDER / _FILES[card]).read_text().splitlines()
+        _, yardsticks, *table = (FOLDER / file).read_text().splitlines()
         pairs = (item.split("=") for item in yardsticks.split()[1:])
         self._yardsticks = {name: float(rate) for name, rate in pairs}
-        cases = {(case.name, case.pass_name): case for case in read_cases(["scorecard"])}
+        listed = read_modern([]) if cases == NAME else read_cases([cases])
+        named = {(case.name, case.pass_name): case for case in listed}
         for line in csv.DictReader(table, delimiter="\t"):
-            self._rates[cases[line["name"], line["pass"]]] = {
+            self._rates[named[line["name"], line["pass"]]] = {
                 peer: float(rate)
                 for peer, rate in line.items()
                 if peer not in _NOT_PEERS and rate != "-"
             }
 
-    def rates(self, case: Case) -> dict[str, float]:
-        """Empty unless the case is exactly one of the scorecard's."""
+    def rates(self, case: Case | Step) -> dict[str, float]:
+        """Empty unless the case is exactly one of the set's."""
         return self._rates.get(dataclasses.replace(case, kernels=None), {})
 
-    def estimates(self, case: Case, row: Row, yardsticks: dict[str, float]) -> dict[str, float]:
+    def estimates(
+        self, case: Case | Step, row: Row, yardsticks: dict[str, float]
+    ) -> dict[str, float]:
         """Scales by this run's cuDNN over the recorded one or, failing that, by a yardstick."""
         rates = self.rates(case)
         if not rates:
             return {}
-        if "cudnn" in rates and "cudnn" in row.rates:
+        if self._by_cudnn and "cudnn" in rates and "cudnn" in row.rates:
             scale = row.rates["cudnn"] / rates["cudnn"]
         else:
             yardstick = "copy" if case.decoding else "matmul"

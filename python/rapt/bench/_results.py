@@ -12,6 +12,11 @@ from ._cases import BenchError
 VERSION = 1
 
 
+def is_rapt(name: str) -> bool:
+    """Some rows also call Rapt in other ways, such as `rapt-fp8`."""
+    return name.partition("-")[0] == "rapt"
+
+
 @dataclass
 class Row:
     """One pass of one case. The dictionaries are keyed by implementation."""
@@ -29,13 +34,13 @@ class Row:
     kernels: list[str] = field(default_factory=list)
 
     def best_peer(self, *, estimated: bool) -> tuple[str, float] | None:
-        """The fastest peer, and Rapt's rate over its rate."""
+        """The fastest peer, and Rapt's best rate over its rate."""
         rates = (self.estimates if estimated else {}) | self.rates
-        own = rates.pop("rapt", None)
-        if own is None or not rates:
+        own = [rates.pop(name) for name in list(rates) if is_rapt(name)]
+        if not own or not rates:
             return None
         name = max(rates, key=rates.__getitem__)
-        return name, own / rates[name]
+        return name, max(own) / rates[name]
 
 
 @dataclass
