@@ -8,6 +8,7 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 _HERE = Path(__file__).resolve().parent
 _CHECKOUT = _HERE.parents[2]
@@ -82,7 +83,7 @@ def _lengths(text: str, batch: int) -> tuple[int, ...]:
 def _case(line: str) -> Case:
     listed = json.loads(line)
     keys = _keys(listed["flags"])
-    sizes = {name: int(keys.pop(name, 0)) for name in _SIZES}
+    sizes: dict[str, Any] = {name: int(keys.pop(name, 0)) for name in _SIZES}
     lens = _lengths(keys.pop("lens_q", ""), sizes["batch"])
     lens_k = _lengths(keys.pop("lens_k", ""), sizes["batch"])
     mask, bias = keys.pop("mask"), keys.pop("bias", "")
