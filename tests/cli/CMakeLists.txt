@@ -48,6 +48,13 @@ add_test(NAME example_cpu COMMAND example_cpu)
 # The mean of 0 to 255, and the 256th harmonic number.
 set_tests_properties(example_cpu PROPERTIES PASS_REGULAR_EXPRESSION "output 127.50, .* 6.12")
 
+add_executable(example_decode ${PROJECT_SOURCE_DIR}/examples/decode_paged.c)
+target_link_libraries(example_decode PRIVATE rapt_options rapt)
+add_test(NAME example_decode COMMAND example_decode)
+# The means of 0 to 44, to 72 and to 55.
+set_tests_properties(example_decode PROPERTIES PASS_REGULAR_EXPRESSION
+                                               "output 22.00.*output 36.00.*output 27.50")
+
 find_package(CUDAToolkit QUIET)
 if(CUDAToolkit_FOUND)
   add_executable(example_cuda ${PROJECT_SOURCE_DIR}/examples/attention_cuda.c)
