@@ -157,7 +157,8 @@ static rapt_status cpu_plan(rapt_plan *plan, rapt_settings *settings) {
                          settings->family, names);
     }
     bool narrow = p->q.type == RAPT_BF16 || rapt_is_fp8(p->q.type);
-    rapt_cpu_plan cpu = {.kernels = narrow ? family->narrow : family->wide};
+    rapt_cpu_plan cpu = {.kernels = narrow ? family->narrow : family->wide,
+                         .features = rapt_features_of(p)};
     RAPT_TRY(choose_sizes(p, plan->pass == RAPT_BACKWARD, settings, &cpu));
     RAPT_TRY(choose_workers(p, settings, &cpu));
     plan->workspace = lay_out_workspace(p, plan->pass, &cpu);

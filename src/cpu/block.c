@@ -57,8 +57,6 @@ void rapt_block_open(rapt_worker *w, int batch, int head, int group, int64_t fir
     }
     block->columns.begin = lanes->begin[0];
     block->columns.end = lanes->end[count - 1];
-    for (int i = 0; p->alibi_slopes.type && i < padded; i++)
-        lanes->slope[i] = rapt_head_value(&p->alibi_slopes, batch, lanes->head[i], 0.0f);
     if (p->dropout != 0.0f) open_dropout(p, block, group);
 }
 

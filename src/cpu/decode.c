@@ -86,28 +86,23 @@ static float score_row(rapt_worker *w, int lane, rapt_interval columns, bool has
     const rapt_problem *p = w->problem;
     const rapt_block *block = w->block;
     int kv_head = block->lanes.head[lane] / rapt_group_size(p);
-    rapt_scoring scoring = rapt_scoring_of(p, block->batch, kv_head);
-    if (!has_addend && !p->qv.type && p->softcap == 0.0f && !p->alibi_slopes.type &&
-        rapt_scale_keeps_order(scoring.scale))
-        return scoring.scale;
+    rapt_scoring scoring = rapt_scoring_of(w, kv_head);
+    if (!has_addend && rapt_scale_can_wait(&scoring)) return scoring.scale;
 
     /* The tile's kernel serves, with the keys across its lanes. */
     float *scores = rapt_matrix_at(w->decode.scores, lane, 0).at;
     int count = columns.end - columns.begin;
     rapt_tile tile = {.lanes = &w->block->lanes,
                       .width = rapt_round_up(count, w->kernels->lanes),
+                      .lane = lane,
+                      .column = columns.begin,
                       .keys = 1,
+                      .one_row = true,
                       .scores = scores,
                       .addend = has_addend ? w->line[0] : NULL};
     if (p->qv.type) tile.latent = rapt_matrix_at(w->decode.latent_scores, lane, 0).at;
     if (has_addend) rapt_addend_row(w, lane, columns, tile.addend);
     w->kernels->score(&tile, &scoring);
-    if (p->alibi_slopes.type) {
-        int distance = block->lanes.row[lane] + block->band.shift - columns.begin;
-        float slope = block->lanes.slope[lane];
-        for (int i = 0; i < count; i++)
-            scores[i] = rapt_alibi(scores[i], slope, (float)(distance - i));
-    }
     return 1.0f;
 }
 

@@ -51,7 +51,6 @@ typedef struct rapt_product {
 typedef struct rapt_lanes {
     int32_t begin[RAPT_CPU_MAX_ROWS], end[RAPT_CPU_MAX_ROWS]; /* the columns that a row sees */
     int32_t row[RAPT_CPU_MAX_ROWS], head[RAPT_CPU_MAX_ROWS];
-    float slope[RAPT_CPU_MAX_ROWS];
     uint32_t stream[4][RAPT_CPU_MAX_ROWS];                      /* of dropout */
     float reference[RAPT_CPU_MAX_ROWS], sum[RAPT_CPU_MAX_ROWS]; /* running, in forward */
     float log_sum[RAPT_CPU_MAX_ROWS], delta[RAPT_CPU_MAX_ROWS]; /* in backward */
@@ -63,21 +62,15 @@ typedef struct rapt_lanes {
 typedef struct rapt_tile {
     rapt_lanes *lanes;
     int lane, width, column, keys;
+    bool one_row; /* in decoding, the vectors run along the keys of the row in `lane` */
     int64_t pitch;
     float *scores;
-    float scale;   /* positive; what `scores` has yet to be multiplied by */
-    float *latent; /* qv.v */
-    float *addend; /* the bias, or -inf where a mask hides the score */
-    float *slope;  /* softcap's derivative */
-    float *kept;   /* dropout's factor */
+    float scale;       /* positive; what `scores` has yet to be multiplied by */
+    float *latent;     /* qv.v */
+    float *addend;     /* the bias, or -inf where a mask hides the score */
+    float *derivative; /* of the scores */
+    float *kept;       /* dropout's factor */
 } rapt_tile;
-
-/* The run-time values of the steps from products to scores. */
-typedef struct rapt_scoring {
-    float scale, latent_scale, softcap;
-    bool alibi;
-    int shift;
-} rapt_scoring;
 
 /* A few query rows against up to RAPT_CPU_CHUNK rows of a cache, read where they lie: `offset`
  * bytes past each of `at`. `dim` is a multiple of the lanes, and the type is not fnuz. */

@@ -27,6 +27,7 @@ typedef struct rapt_width {
 
 typedef struct rapt_cpu_plan {
     const rapt_kernels *kernels;
+    rapt_features features;
     int workers;      /* the most threads that a run can use */
     bool all_workers; /* use them however small the problem is */
     int tile_rows, tile_keys;
@@ -77,7 +78,7 @@ typedef struct rapt_worker {
     rapt_matrix keys, values;           /* [key][dim] */
     rapt_matrix turned;                 /* [dim][key]: v in forward, k in backward */
     rapt_matrix query_rows, d_out_rows; /* [lane][dim] */
-    float *scores, *second_scores, *across, *addend, *slope, *kept;
+    float *scores, *second_scores, *across, *addend, *derivative, *kept;
     float *stripe;    /* backward's dK and dV */
     float *bias_sums; /* [key][row of the block] */
     struct {

@@ -94,7 +94,7 @@ bool rapt_tile_open(rapt_worker *w, int index, const rapt_key_tile *keys, rapt_t
                         .scores = w->scores,
                         .latent = w->problem->qv.type ? w->second_scores : NULL,
                         .addend = coverage == RAPT_SOME || w->problem->bias.type ? w->addend : NULL,
-                        .slope = w->slope,
+                        .derivative = w->derivative,
                         .kept = w->kept};
     return true;
 }
@@ -161,14 +161,9 @@ void rapt_tile_compute(rapt_worker *w, const rapt_key_tile *keys, rapt_tile *til
     if (tile->addend) load_addend(w, tile, count);
     if (p->bias.type || p->mask.type) wish_next_addend(w, keys, tile);
 
-    rapt_scoring scoring = rapt_scoring_of(p, block->batch, block->kv_head);
+    rapt_scoring scoring = rapt_scoring_of(w, block->kv_head);
     tile->scale = scoring.scale;
-    if (tile->latent || tile->addend || p->softcap != 0.0f || p->alibi_slopes.type ||
-        !rapt_scale_keeps_order(tile->scale)) {
-        scoring.alibi = p->alibi_slopes.type;
-        scoring.shift = block->band.shift;
-        k->score(tile, &scoring);
-    }
+    if (tile->addend || !rapt_scale_can_wait(&scoring)) k->score(tile, &scoring);
 
     /* Keys that every row sees need no clipping. */
     int before =

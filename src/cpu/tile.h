@@ -27,8 +27,11 @@ rapt_coverage rapt_masks_cover(const rapt_worker *w, int lane, int count, rapt_i
 void rapt_addend_row(const rapt_worker *w, int lane, rapt_interval columns, float *to);
 
 /* Without descales the scale is not multiplied by 1, which would flush a subnormal one. */
-RAPT_INLINE rapt_scoring rapt_scoring_of(const rapt_problem *p, int batch, int kv_head) {
-    rapt_scoring how = {.scale = p->scale, .latent_scale = p->scale, .softcap = p->softcap};
+RAPT_INLINE rapt_scoring rapt_scoring_of(const rapt_worker *w, int kv_head) {
+    const rapt_problem *p = w->problem;
+    int batch = w->block->batch;
+    rapt_scoring how = {p,     w->plan->features,    p->scale, p->scale,
+                        batch, w->block->band.shift, false};
     if (rapt_is_fp8(p->k.type)) {
         how.scale = rapt_score_scale(p, batch, kv_head);
         how.latent_scale = rapt_latent_scale(p, batch, kv_head);
@@ -36,9 +39,9 @@ RAPT_INLINE rapt_scoring rapt_scoring_of(const rapt_problem *p, int batch, int k
     return how;
 }
 
-/* Whether a scale can wait until after the row's largest product has been found. */
-RAPT_INLINE bool rapt_scale_keeps_order(float scale) {
-    return scale > 0.0f && scale < RAPT_INFINITY;
+/* Whether the scale is the only step, and can wait until the row's largest product is found. */
+RAPT_INLINE bool rapt_scale_can_wait(const rapt_scoring *how) {
+    return !(how->features & RAPT_STEP_FEATURES) && how->scale > 0.0f && how->scale < RAPT_INFINITY;
 }
 
 #endif

@@ -1,10 +1,20 @@
-/* The steps from a product q.k to a score, each beside its derivative. Scores are in natural-log
- * units: times log2(e), a finite bias such as the type's lowest value would overflow. */
+/* What scores are made from; rules/hook.h puts it in order. Scores are natural logarithms: times
+ * log2(e), a finite bias such as the type's lowest value would overflow. */
 #ifndef RAPT_RULES_SCORE_H
 #define RAPT_RULES_SCORE_H
 
 #include "rules/band.h"
-#include "rules/number.h"
+#include "rules/features.h"
+
+/* What the scores of a tile have in common. */
+typedef struct rapt_scoring {
+    const rapt_problem *problem;
+    rapt_features features;    /* the steps to take */
+    float scale, latent_scale; /* of q.k and of qv.v */
+    int batch;
+    int shift;       /* the band's */
+    bool transposed; /* the band's rows are keys */
+} rapt_scoring;
 
 /* What multiplies q.k: the softmax scale, with fp8's descales. */
 RAPT_INLINE float rapt_score_scale(const rapt_problem *p, int batch, int kv_head) {
@@ -25,20 +35,6 @@ RAPT_INLINE float rapt_tanh(float x) {
     series = x + x * square * (-1.0f / 3.0f + square * (2.0f / 15.0f + square * series));
     return square < 0.09f ? series
                           : 1.0f - rapt_divide(2.0f, rapt_exp2(2.0f * RAPT_LOG2E * x) + 1.0f);
-}
-
-/* The capped score is softcap times this. */
-RAPT_INLINE float rapt_softcap_unit(float score, float inverse_cap) {
-    return rapt_tanh(score * inverse_cap);
-}
-
-RAPT_INLINE float rapt_softcap_derivative(float unit) {
-    return 1.0f - unit * unit;
-}
-
-/* `distance` is row + band.shift - column. The slopes get no gradient. */
-RAPT_INLINE float rapt_alibi(float score, float slope, float distance) {
-    return score - slope * rapt_abs(distance);
 }
 
 /* Whether each mask, which must be given, keeps a score. Tokens count along q's and k's token

@@ -1,8 +1,34 @@
-/* From products to scores: the steps of rules/score.h, the band and dropout, a tile at a time. */
+/* From products to scores: the hook, the band and dropout, a tile at a time. */
 #ifndef RAPT_CPU_KERNELS_SCORE_H
 #define RAPT_CPU_KERNELS_SCORE_H
 
 #include "cpu/kernels/vector.h"
+
+#define RAPT_HOOK_VECTORS
+typedef vec rapt_real;
+typedef ivec rapt_index;
+#define rapt_real_of vec_splat
+#define rapt_real_of_index(index) __builtin_convertvector(index, vec)
+#define rapt_real_abs vec_abs
+#define rapt_real_fma(a, b, c) ((vec)vec_fma(a, b, c))
+#define rapt_real_product(a, b) ((a) * (b))
+
+RAPT_INLINE vec rapt_real_of_head(const rapt_tensor *t, int batch, ivec head) {
+    vec values;
+    for (int i = 0; i < LANES; i++)
+        values[i] = ((const float *)t->data)[rapt_row_offset(t, batch, 0, head[i])];
+    return values;
+}
+
+/* Tasks flush subnormal results, so a huge cap has no inverse, and under it a small score's ratio
+ * vanishes. The cap leaves such a score as it is. */
+RAPT_INLINE vec rapt_real_cap(vec x, float cap, float rate, vec *squashed) {
+    bool huge = cap > 0x1p64f;
+    *squashed = vec_tanh(huge ? x / cap : x * rate);
+    return huge ? vec_select(vec_abs(*squashed) < 0x1p-64f, x, *squashed * cap) : *squashed * cap;
+}
+
+#include "rules/hook.h"
 
 #define HIDDEN vec_splat(-RAPT_INFINITY)
 
@@ -13,37 +39,27 @@ static void hide(float *row, const uint8_t *mask, int64_t step, int count) {
     for (int n = whole; n < count; n++) row[n] = mask[n * step] ? row[n] : -RAPT_INFINITY;
 }
 
-/* Tasks flush subnormal results, so a huge cap has no inverse, and under it a small score's ratio
- * vanishes. The cap leaves such a score as it is. `unit` gets the tanh. */
-RAPT_INLINE vec cap_scores(vec s, float cap, float inverse_cap, vec *unit) {
-    bool huge = cap > 0x1p64f;
-    *unit = vec_tanh(huge ? s / cap : s * inverse_cap);
-    return huge ? vec_select(vec_abs(*unit) < 0x1p-64f, s, *unit * cap) : *unit * cap;
-}
-
 static void score(rapt_tile *tile, const rapt_scoring *given) {
     const rapt_tile t = *tile;
     const rapt_scoring how = *given;
-    float inverse_cap = how.softcap != 0.0f ? 1.0f / how.softcap : 0.0f;
+    const ivec zeros = {0};
+    ivec counting;
+    for (int i = 0; i < LANES; i++) counting[i] = i;
     for (int lane = 0; lane < t.width; lane += LANES) {
-        ivec centre = (ivec)vec_load(t.lanes->row + t.lane + lane) + (how.shift - t.column);
-        vec slope = vec_load(t.lanes->slope + t.lane + lane);
+        const int32_t *heads = t.lanes->head + t.lane, *rows = t.lanes->row + t.lane;
+        rapt_hook_row row =
+            t.one_row ? rapt_hook_row_of(&how, zeros + *heads, zeros + *rows, counting + lane)
+                      : rapt_hook_row_of(&how, (ivec)vec_load(heads + lane),
+                                         (ivec)vec_load(rows + lane), zeros);
         for (int key = 0; key < t.keys; key++) {
             int64_t at = key * t.pitch + lane;
-            vec s = vec_load(t.scores + at) * how.scale;
-            if (t.latent) s = vec_fma(vec_load(t.latent + at), vec_splat(how.latent_scale), s);
-            if (how.softcap != 0.0f) {
-                vec unit;
-                s = cap_scores(s, how.softcap, inverse_cap, &unit);
-                if (t.slope) vec_store(t.slope + at, vec_fma(-unit, unit, vec_splat(1.0f)));
-            }
-            if (t.addend) {
-                vec addend = vec_load(t.addend + at);
-                s = vec_select(addend == HIDDEN, HIDDEN, s + addend);
-            }
-            if (how.alibi)
-                s = vec_fma(-slope, vec_abs(__builtin_convertvector(centre - key, vec)), s);
-            vec_store(t.scores + at, s);
+            vec latent = t.latent ? vec_load(t.latent + at) : (vec)zeros;
+            vec addend = t.addend ? vec_load(t.addend + at) : (vec)zeros;
+            rapt_score s =
+                rapt_hook(&how, &row, t.column, key, vec_load(t.scores + at), latent, addend);
+            if (t.addend) s.value = vec_select(addend == HIDDEN, HIDDEN, s.value);
+            vec_store(t.scores + at, s.value);
+            if (t.derivative) vec_store(t.derivative + at, s.derivative);
         }
     }
     tile->scale = 1.0f;

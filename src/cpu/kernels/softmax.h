@@ -113,7 +113,7 @@ RAPT_INLINE void gradient_lanes(const rapt_tile *tile, int lane, bool plain, flo
             p[i] = vec_probability(vec_load(t.scores + at) * t.scale, reference, log_sum, ROUGH);
             vec kept = !plain && t.kept ? vec_load(t.kept + at) : vec_splat(1.0f);
             d_score[i] = p[i] * (vec_load(d_probs + at) * kept - delta);
-            if (!plain && t.slope) d_score[i] *= vec_load(t.slope + at);
+            if (!plain && t.derivative) d_score[i] *= vec_load(t.derivative + at);
             p[i] *= kept;
         }
         int64_t to = key * t.pitch + lane / PACK;
@@ -133,7 +133,7 @@ RAPT_INLINE void gradient_lanes(const rapt_tile *tile, int lane, bool plain, flo
 
 static void gradient(const rapt_tile *t, float *d_probs, float *across) {
     for (int lane = 0; lane < t->width; lane += LANES) {
-        if (t->kept || t->slope) {
+        if (t->kept || t->derivative) {
             gradient_lanes(t, lane, false, d_probs, across);
         } else {
             gradient_lanes(t, lane, true, d_probs, across);

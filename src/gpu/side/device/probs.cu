@@ -3,7 +3,7 @@
 #include "gpu/side/device/partial.h"
 #include "gpu/side/device/side.h"
 #include "rules/dropout.h"
-#include "rules/score.h"
+#include "rules/hook.h"
 #include "rules/softmax.h"
 
 typedef struct query_row {
@@ -34,18 +34,19 @@ RAPT_INLINE float score_of(const rapt_problem *p, const query_row *row, int colu
 
     int kv_head = row->head / rapt_group_size(p);
     rapt_place place = rapt_key_place(p, rapt_cache_entry(p, row->b), key_token);
-    float score = dot(&p->q, &p->k, row, place, kv_head, (int)p->dim_qk) *
-                  rapt_score_scale(p, row->b, kv_head);
-    if (p->qv.type)
-        score += dot(&p->qv, &p->v, row, place, kv_head, (int)p->dim_v) *
-                 rapt_latent_scale(p, row->b, kv_head);
-    if (p->softcap != 0.0f) score = p->softcap * rapt_softcap_unit(score, 1.0f / p->softcap);
-    if (p->bias.type) {
-        score += rapt_read(p->bias.data, p->bias.type,
-                           rapt_offset(&p->bias, row->b, row->token, row->head, key_token));
-    }
-    return rapt_alibi(score, rapt_head_value(&p->alibi_slopes, row->b, row->head, 0.0f),
-                      (float)(index + band.shift - column));
+    const rapt_scoring how = {p,
+                              rapt_features_of(p),
+                              rapt_score_scale(p, row->b, kv_head),
+                              rapt_latent_scale(p, row->b, kv_head),
+                              row->b,
+                              band.shift,
+                              false};
+    float product = dot(&p->q, &p->k, row, place, kv_head, (int)p->dim_qk);
+    float latent = p->qv.type ? dot(&p->qv, &p->v, row, place, kv_head, (int)p->dim_v) : 0.0f;
+    int64_t at = rapt_offset(&p->bias, row->b, row->token, row->head, key_token);
+    float bias = p->bias.type ? rapt_read(p->bias.data, p->bias.type, at) : 0.0f;
+    rapt_hook_row hook = rapt_hook_row_of(&how, row->head, index, 0);
+    return rapt_hook(&how, &hook, column, 0, product, latent, bias).value;
 }
 
 RAPT_INLINE float block_max(float value) {

@@ -4,7 +4,7 @@
 
 #include "gpu/families/decode/device/schedule.h"
 #include "gpu/side/device/partial.h"
-#include "rules/score.h"
+#include "rules/hook.h"
 
 /* A lane's scores in one row, numbered through the warp's fragments. */
 #define ROW_SCORES (OWN_KEYS * RAPT_LANE_COLUMNS)
@@ -13,7 +13,7 @@
 typedef struct row_state {
     query q;
     rapt_interval seen;
-    float slope;
+    rapt_hook_row hook;
     float reference, sum; /* `sum` is the lane's own part */
 } row_state;
 
@@ -43,22 +43,30 @@ RAPT_INLINE int score_column(int first, int i) {
     return first + own_key(i / RAPT_LANE_COLUMNS) + rapt_column(i % RAPT_LANE_COLUMNS);
 }
 
+RAPT_INLINE rapt_scoring scoring_of(const rapt_problem *p, const segment *s, const warp_state *w) {
+    rapt_features steps = RAPT_DEFINED_STEPS | (LATENT ? RAPT_FEATURE(QV) : 0);
+    rapt_scoring how = {p,    steps, w->scale, w->latent_scale, s->record.unit.b, s->band.shift,
+                        false};
+    return how;
+}
+
 RAPT_INLINE void start_rows(const rapt_decode_arguments *a, const segment *s, warp_state *w) {
     const rapt_problem *p = &a->problem;
     const rapt_decode_unit *unit = &s->record.unit;
+    w->scale = FP8_CACHE ? rapt_score_scale(p, unit->b, unit->kv_head) : p->scale;
+    w->latent_scale = LATENT ? rapt_latent_scale(p, unit->b, unit->kv_head) : 0.0f;
+    const rapt_scoring how = scoring_of(p, s, w);
     RAPT_EACH (r, RAPT_LANE_ROWS) {
         int index = warp_row() + rapt_row(r);
         row_state *row = &w->rows[r];
         row->q = query_of(a, unit, rapt_min(index, unit->rows - 1));
         row->seen = rapt_band_row(&s->band, row->q.index);
         row->seen.end = index < unit->rows ? rapt_min(row->seen.end, s->columns.end) : 0;
-        row->slope = ALIBI ? rapt_head_value(&p->alibi_slopes, unit->b, row->q.head, 0.0f) : 0.0f;
+        row->hook = rapt_hook_row_of(&how, row->q.head, row->q.index, 0);
         row->reference = -RAPT_INFINITY;
         row->sum = 0.0f;
     }
     RAPT_EACH (f, OWN_VALUES) w->out[f] = rapt_zero_sum();
-    w->scale = FP8_CACHE ? rapt_score_scale(p, unit->b, unit->kv_head) : p->scale;
-    w->latent_scale = LATENT ? rapt_latent_scale(p, unit->b, unit->kv_head) : 0.0f;
 }
 
 /* Nothing here uses what it loads, so nothing waits for it. */
@@ -103,18 +111,14 @@ RAPT_INLINE void score_keys(const rapt_problem *p, const segment *s, const warp_
     rapt_sum latent[OWN_KEYS];
     multiply_keys(query_tile(), key_tile(stage), scores);
     if (LATENT) multiply_keys(latent_query_tile(), value_tile(stage), latent);
+    const rapt_scoring how = scoring_of(p, s, w);
     RAPT_EACH (r, RAPT_LANE_ROWS) {
         const row_state *row = &w->rows[r];
         RAPT_EACH (i, ROW_SCORES) {
-            float score = rapt_rounded_product(*score_at(scores, r, i), w->scale);
-            if (LATENT) score = rapt_fma(*score_at(latent, r, i), w->latent_scale, score);
-            if (SOFTCAP) {
-                score = rapt_softcap_unit(score, 1.0f / p->softcap);
-                score = rapt_rounded_product(p->softcap, score);
-            }
-            if (BIAS_TYPE) score += adjust->bias[r][i];
-            int distance = row->q.index + s->band.shift - score_column(first, i);
-            if (ALIBI) score = rapt_alibi(score, row->slope, (float)distance);
+            float score =
+                rapt_hook(&how, &row->hook, score_column(first, i), 0, *score_at(scores, r, i),
+                          LATENT ? *score_at(latent, r, i) : 0.0f, adjust->bias[r][i])
+                    .value;
             *score_at(scores, r, i) = adjust->kept[r][i] ? score : -RAPT_INFINITY;
         }
     }

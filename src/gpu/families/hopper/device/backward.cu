@@ -22,7 +22,7 @@
 #define CONSUMER_REGISTERS (CROWDED ? 240 : 232)
 
 /* These options need the registers that an early dP would take. */
-#define LATE_DP (SOFTCAP || (BIAS_TYPE && !STAGED_BIAS) || MASKS)
+#define LATE_DP (HAS_DERIVATIVE || (BIAS_TYPE && !STAGED_BIAS) || MASKS)
 #define DP_FIRST (NEEDS_DS && SEPARATE_Q && !LATE_DP)
 #define D_OUT_FREED_EARLY (DP_FIRST && !WANTS_DV)
 /* dV's first EARLY_STEPS steps run while dS is made. Registers allow no more, since until then P is
@@ -185,7 +185,7 @@ RAPT_INLINE void take_step(const backward_arguments *a, key_tile *tile, bool pla
     rapt_ring ring = rapt_ring_at(count, STAGES);
     int d_out = AT.d_out + ring.slot * AT.d_out_bytes;
     step_place at = {tile->record, tile->consumer, count, flags};
-    float s[SCORES], dp[DP_SCORES], slopes[SCORES];
+    float s[SCORES], dp[DP_SCORES], derivatives[SCORES];
     uint32_t p_words[SCORES / 2], ds_words[SCORES / 2], kept[TILE_Q / 16];
 
     const bool dp_second = NEEDS_DS && !DP_FIRST && !LATE_DP;
@@ -201,7 +201,7 @@ RAPT_INLINE void take_step(const backward_arguments *a, key_tile *tile, bool pla
     rapt_pin(s, SCORES);
     if (D_OUT_FREED_EARLY) warp_arrive(AT.d_out_empty + 8 * ring.slot);
 
-    shape_scores(a, at, s, slopes);
+    shape_scores(a, at, s, derivatives);
     find_probabilities(a, at, s);
     bool makes_dq = takes_dq(tile->consumer, count - 1) && !(flags & STEP_FIRST);
     bool clear =
@@ -210,11 +210,11 @@ RAPT_INLINE void take_step(const backward_arguments *a, key_tile *tile, bool pla
         rapt_products_wait(0);
         find_ds(a, at, ds_words, s, dp, kept, 0);
     }
-    /* With softcap, all of P is packed now, so that `s` can take on the derivative. */
-    const int packed_early = SOFTCAP ? DV_STEPS : EARLY_STEPS;
+    /* With a derivative, all of P is packed now, so that `s` can take it on. */
+    const int packed_early = HAS_DERIVATIVE ? DV_STEPS : EARLY_STEPS;
     pack_probabilities(p_words, s, kept, 0, packed_early);
     RAPT_UNROLL
-    for (int i = 0; SOFTCAP && i < SCORES; i++) s[i] *= slopes[i];
+    for (int i = 0; HAS_DERIVATIVE && i < SCORES; i++) s[i] *= derivatives[i];
     if (CROWDED) multiply_dp(dp, tile, d_out + TILE_Q / 2 * RAPT_PANEL_BYTES);
     if (NEEDS_DS && LATE_DP) multiply_dp(dp, tile, d_out);
     if (EARLY_STEPS) multiply_across(tile->dv, p_words, d_out, 0, EARLY_STEPS);

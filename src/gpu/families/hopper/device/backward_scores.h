@@ -36,19 +36,12 @@ RAPT_INLINE void read_row_values(float x[SCORES], int offset) {
     }
 }
 
-/* Applies the score options. With softcap, `slopes` gets its derivative. */
-RAPT_INLINE void shape_scores(const backward_arguments *a, step_place at, float *s, float *slopes) {
-    const rapt_problem *p = &a->p;
-    if (SOFTCAP) {
-        cap_scores(s, SCORES, p, p->scale, false);
-        RAPT_UNROLL
-        for (int i = 0; i < SCORES; i++) slopes[i] = rapt_softcap_derivative(s[i]);
-    }
-    if (SHIFTED_SCORES) {
-        score_place place = place_of(at);
-        int staged = AT.bias + rapt_ring_at(at.count, STAGES).slot * AT.bias_bytes;
-        shift_scores(s, SCORES, SOFTCAP ? p->softcap : p->scale, p, &place, staged, TILE_Q);
-    }
+RAPT_INLINE void shape_scores(const backward_arguments *a, step_place at, float *s,
+                              float *derivatives) {
+    if (!RAPT_DEFINED_STEPS) return;
+    score_place place = place_of(at);
+    int staged = AT.bias + rapt_ring_at(at.count, STAGES).slot * AT.bias_bytes;
+    take_steps(s, derivatives, SCORES, &a->p, a->p.scale, &place, staged, TILE_Q);
 }
 
 /* The exponents of a block in which some score is huge. Each lane fetches one query's statistics.

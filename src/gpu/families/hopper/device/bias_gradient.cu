@@ -204,8 +204,7 @@ RAPT_INLINE void add_step(const bias_gradient_arguments *a, bias_step step, rapt
     multiply_panels(s, ring, consumer, DIM_QK, false);
     multiply_panels(dp, ring, consumer, DIM_V, true);
     rapt_pin(s, SCORES);
-    if (SOFTCAP) cap_scores(s, SCORES, p, p->scale, false);
-    shift_scores(s, SCORES, SOFTCAP ? p->softcap : p->scale, p, &at, bias, BIAS_TILE);
+    take_steps(s, NULL, SCORES, p, p->scale, &at, bias, BIAS_TILE);
     find_exponents(a, &at, s, offsets);
     if (edge) {
         mask_scores(s, SCORES, -RAPT_INFINITY, p, &at, kind != RAPT_TILE_KEEPS);

@@ -220,21 +220,17 @@ RAPT_INLINE void multiply_values(float (&out)[OUTPUTS], const uint32_t *weights,
 RAPT_INLINE void shape_scores(const forward_arguments *a, const consumer_tile *tile,
                               float (&s)[SCORES], int consumer, int flags, int column, int slot) {
     const rapt_problem *p = &a->p;
-    float unit = tile_scale(p, tile);
-    if (SOFTCAP) {
-        cap_scores(s, SCORES, p, unit, MAX_LOGIT);
-        unit = p->softcap;
-    }
-    if (SHIFTED_SCORES) {
+    if (RAPT_DEFINED_STEPS) {
         score_place at = place_of(a, tile->number, consumer, column);
-        shift_scores(s, SCORES, unit, p, &at, AT.bias + slot * AT.bias_bytes, TILE_Q);
-        if (STAGED_BIAS) {
-            rapt_pin(s, SCORES);
-            warp_arrive(AT.k_empty + 8 * slot);
-        }
-    } else if (flags & STEP_UNFOLDED) {
-        scale_scores(s, SCORES, unit);
+        take_steps(s, NULL, SCORES, p, tile_scale(p, tile), &at, AT.bias + slot * AT.bias_bytes,
+                   TILE_Q);
     }
+    if (STAGED_BIAS) {
+        rapt_pin(s, SCORES);
+        warp_arrive(AT.k_empty + 8 * slot);
+    }
+    if (rapt_hook_defers(RAPT_DEFINED_STEPS) && flags & STEP_UNFOLDED)
+        scale_scores(s, SCORES, score_unit(p, tile_scale(p, tile)));
     if (flags & STEP_EDGE << consumer) {
         score_place at = place_of(a, tile->number, consumer, column);
         mask_scores(s, SCORES, -RAPT_INFINITY, p, &at, flags & STEP_MASKED);

@@ -4,16 +4,23 @@
 
 #include "gpu/families/hopper/device/tiles.h"
 #include "rules/dropout.h"
-#include "rules/score.h"
 #include "rules/softmax.h"
 
-/* With these options scores are turned into natural units. Otherwise they stay as they are, or as
- * tanh leaves them, and their unit is folded into the exponent. */
-#define SHIFTED_SCORES (BIAS_TYPE || ALIBI)
+/* The quick tanh is close enough for probabilities, but not for a score that is itself an output.
+ * Only forward's variants define MAX_LOGIT. */
+#ifndef MAX_LOGIT
+#define MAX_LOGIT 0
+#endif
+#define RAPT_HOOK_TANH(x) (MAX_LOGIT ? rapt_tanh(x) : rapt_quick_tanh(x))
+#define RAPT_HOOK_THRIFTY 1
+#include "rules/hook.h"
 
+#define MOST_SCORES 128 /* of one thread, in the widest product */
+#define HAS_DERIVATIVE RAPT_HAS_DERIVATIVE(RAPT_DEFINED_STEPS)
+
+/* What take_steps leaves for the exponent to multiply by. */
 RAPT_INLINE float score_unit(const rapt_problem *p, float scale) {
-    if (SHIFTED_SCORES) return 1.0f;
-    return SOFTCAP ? p->softcap : scale;
+    return rapt_hook_scale(p, RAPT_DEFINED_STEPS, scale);
 }
 
 /* Whether forward's exponent can absorb a unit. Scores in any other are multiplied out first. */
@@ -30,18 +37,9 @@ typedef struct score_place {
     int batch, row_start, column_start;
 } score_place;
 
-/* The quick tanh is close enough for probabilities, but not for a score that is itself an output.
- */
-RAPT_INLINE void cap_scores(float *s, int count, const rapt_problem *p, float scale, bool exact) {
-    float inner = rapt_divide(scale, p->softcap);
-    RAPT_UNROLL
-    for (int i = 0; i < count; i++)
-        s[i] = exact ? rapt_softcap_unit(s[i], inner) : rapt_quick_tanh(s[i] * inner);
-}
-
 /* `staged` is the block's tile of (queries, keys), which has `queries` rows. */
-RAPT_INLINE void add_staged_bias(float *s, int count, float unit, bool transposed, int staged,
-                                 int queries) {
+RAPT_INLINE void read_staged_bias(float *bias, int count, bool transposed, int staged,
+                                  int queries) {
     int lane = rapt_lane();
     RAPT_UNROLL
     for (int step = 0; step < count / 8; step++) {
@@ -53,48 +51,30 @@ RAPT_INLINE void add_staged_bias(float *s, int count, float unit, bool transpose
         uint32_t words[4];
         rapt_ldmatrix(words, staged + offset, transposed);
         RAPT_UNROLL
-        for (int i = 0; i < 8; i++) {
-            float bias = rapt_unpack(BIAS_TYPE, words[i / 2], i % 2);
-            s[8 * step + i] = rapt_fma(s[8 * step + i], unit, bias);
-        }
+        for (int i = 0; i < 8; i++)
+            bias[8 * step + i] = rapt_unpack(BIAS_TYPE, words[i / 2], i % 2);
     }
 }
 
-RAPT_INLINE void add_gathered_bias(float *s, int count, float unit, const rapt_problem *p,
-                                   const score_place *at) {
-    const rapt_tensor *bias = &p->bias;
+/* Where one of a thread's rows lies in a bias that is not staged. */
+typedef struct bias_row {
+    int64_t first, stride;
+    int present; /* the columns that exist, from the thread's first */
+} bias_row;
+
+RAPT_INLINE bias_row bias_row_of(const rapt_tensor *bias, const score_place *at, int half) {
     int column = at->column + rapt_thread_column();
-    int64_t stride = bias->stride[at->transposed ? RAPT_TOKEN_AXIS : RAPT_LAST_AXIS];
-    RAPT_UNROLL
-    for (int half = 0; half < 2; half++) {
-        int row_token = at->row_start + at->rows[half];
-        int column_token = at->column_start + column;
-        int64_t first = rapt_offset(bias, at->batch, at->transposed ? column_token : row_token,
-                                    at->heads[half], at->transposed ? row_token : column_token);
-        int present = at->rows[half] < at->band.rows ? at->band.columns - column : 0;
-        RAPT_UNROLL
-        for (int i = 0; i < count; i++) {
-            if (rapt_sum_half(i) != half) continue;
-            int n = rapt_sum_column(i);
-            float x = n < present ? rapt_read(bias->data, BIAS_TYPE, first + n * stride) : 0.0f;
-            s[i] = rapt_fma(s[i], unit, x);
-        }
-    }
+    int row_token = at->row_start + at->rows[half];
+    int column_token = at->column_start + column;
+    bias_row row = {rapt_offset(bias, at->batch, at->transposed ? column_token : row_token,
+                                at->heads[half], at->transposed ? row_token : column_token),
+                    bias->stride[at->transposed ? RAPT_TOKEN_AXIS : RAPT_LAST_AXIS],
+                    at->rows[half] < at->band.rows ? at->band.columns - column : 0};
+    return row;
 }
 
-RAPT_INLINE void add_alibi(float *s, int count, const rapt_problem *p, const score_place *at) {
-    RAPT_UNROLL
-    for (int half = 0; half < 2; half++) {
-        const rapt_tensor *slopes = &p->alibi_slopes;
-        float slope =
-            ((const float *)slopes->data)[rapt_row_offset(slopes, at->batch, 0, at->heads[half])];
-        float first = (float)(at->rows[half] + at->band.shift - at->column - rapt_thread_column());
-        RAPT_UNROLL
-        for (int i = 0; i < count; i++) {
-            if (rapt_sum_half(i) != half) continue;
-            s[i] = rapt_alibi(s[i], slope, first - (float)rapt_sum_column(i));
-        }
-    }
+RAPT_INLINE float gather_bias(const rapt_tensor *bias, bias_row row, int n) {
+    return n < row.present ? rapt_read(bias->data, BIAS_TYPE, row.first + n * row.stride) : 0.0f;
 }
 
 RAPT_INLINE void scale_scores(float *s, int count, float unit) {
@@ -102,17 +82,29 @@ RAPT_INLINE void scale_scores(float *s, int count, float unit) {
     for (int i = 0; i < count; i++) s[i] = rapt_rounded_product(s[i], unit);
 }
 
-/* Turns scores in `unit` into natural ones, with their bias and ALiBi. */
-RAPT_INLINE void shift_scores(float *s, int count, float unit, const rapt_problem *p,
-                              const score_place *at, int staged, int staged_queries) {
-    if (STAGED_BIAS) {
-        add_staged_bias(s, count, unit, at->transposed, staged, staged_queries);
-    } else if (BIAS_TYPE) {
-        add_gathered_bias(s, count, unit, p, at);
-    } else {
-        scale_scores(s, count, unit);
+/* Turns products into scores. `derivatives` may be null. */
+RAPT_INLINE void take_steps(float *s, float *derivatives, int count, const rapt_problem *p,
+                            float scale, const score_place *at, int staged, int staged_queries) {
+    float staged_bias[MOST_SCORES];
+    if (STAGED_BIAS) read_staged_bias(staged_bias, count, at->transposed, staged, staged_queries);
+    const rapt_scoring how = {p,         RAPT_DEFINED_STEPS, scale,         0.0f,
+                              at->batch, at->band.shift,     at->transposed};
+    RAPT_UNROLL
+    for (int half = 0; half < 2; half++) {
+        rapt_hook_row row =
+            rapt_hook_row_of(&how, at->heads[half], at->rows[half], rapt_thread_column());
+        bias_row biases = bias_row_of(&p->bias, at, half);
+        RAPT_UNROLL
+        for (int i = 0; i < count; i++) {
+            if (rapt_sum_half(i) != half) continue;
+            int n = rapt_sum_column(i);
+            float bias = STAGED_BIAS ? staged_bias[i] : 0.0f;
+            if (BIAS_TYPE && !STAGED_BIAS) bias = gather_bias(&p->bias, biases, n);
+            rapt_score score = rapt_hook(&how, &row, at->column, n, s[i], 0.0f, bias);
+            s[i] = score.value;
+            if (derivatives) derivatives[i] = score.derivative;
+        }
     }
-    if (ALIBI) add_alibi(s, count, p, at);
 }
 
 /* How many of this thread's columns in a row come before the tile's column `bound`. */

@@ -136,10 +136,10 @@ RAPT_INLINE void backward(const rapt_portable_arguments *a) {
         await_loads();
         if (STAGES == 2 && next.head < heads_end) load_step(a, w, next, map.stage_bytes - stage);
         if (!CHUNK) add_dots(s, rows.qk, held_qk, columns.qk);
-        rapt_sum cap_slopes[SCORE_BLOCKS];
-        exponents e = rescore(p, w, seen, at, stage, s, cap_slopes);
+        rapt_sum derivatives[SCORE_BLOCKS];
+        exponents e = rescore(p, w, seen, at, stage, s, derivatives);
         if (!CHUNK) add_dots(d, rows.v, held_v, columns.v);
-        differentiate(p, w, at, stage, e, s, d, cap_slopes);
+        differentiate(p, w, at, stage, e, s, d, derivatives);
 
         if (COLUMN_WARPS > 1 && KEY_ROWS) share_scores(probs, s);
         if (COLUMN_WARPS > 1 || FUSED) share_scores(d_scores, d);

@@ -51,8 +51,7 @@ RAPT_INLINE void add_tile(const rapt_portable_arguments *a, const work *w, const
     stage_filters(p, w, at, 0);
     await_loads();
     if (!CHUNK) add_dots(s, row_panels().qk, NULL, column_panels(0).qk);
-    rapt_sum cap_slopes[SCORE_BLOCKS];
-    exponents e = rescore(p, w, seen, at, 0, s, cap_slopes);
+    exponents e = rescore(p, w, seen, at, 0, s, NULL);
     if (!CHUNK) add_dots(d, row_panels().v, NULL, column_panels(0).v);
     differentiate(p, w, at, 0, e, s, d, NULL);
     RAPT_EACH (y, OWN_ROWS) {

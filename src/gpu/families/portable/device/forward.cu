@@ -82,18 +82,11 @@ RAPT_INLINE void exponentiate(row_state *rows, rapt_sum *s, float scale, bool hu
     }
 }
 
-/* Adds qv.v to scores that are already scaled. */
-RAPT_INLINE void add_latent(const rapt_problem *p, const work *w, const source *v, step at,
-                            rapt_sum *s) {
+RAPT_INLINE void multiply_latent(const rapt_problem *p, const work *w, const source *v, step at,
+                                 rapt_sum *latent) {
     source qv = query_source(w, &p->qv, Q_TYPE, p->dim_v, w->head);
-    float scale = rapt_latent_scale(p, w->batch, w->head / rapt_group_size(p));
-    rapt_sum dots[SCORE_BLOCKS];
-    clear_sums(dots, SCORE_BLOCKS);
-    stream_dots(p, dots, &qv, w->row, v, at.column);
-    RAPT_EACH (y, OWN_ROWS) {
-        RAPT_EACH (x, OWN_COLUMNS)
-            *score(s, y, x) = rapt_fma(*score(dots, y, x), scale, *score(s, y, x));
-    }
+    clear_sums(latent, SCORE_BLOCKS);
+    stream_dots(p, latent, &qv, w->row, v, at.column);
 }
 
 RAPT_INLINE void report_peak(const rapt_problem *p, const work *w, const row_state *rows) {
@@ -175,13 +168,11 @@ RAPT_INLINE void forward(const rapt_portable_arguments *a) {
     }
 
     while (at.column < seen.any.end) {
-        float unapplied = 1.0f;
-        rapt_sum s[SCORE_BLOCKS];
+        rapt_sum s[SCORE_BLOCKS], latent[SCORE_BLOCKS];
         clear_sums(s, SCORE_BLOCKS);
         if (CHUNK) {
             stream_dots(p, s, &q, w.row, &k, at.column);
-            unapplied = apply_scale(s, scale);
-            if (LATENT) add_latent(p, &w, &v, at, s);
+            if (LATENT) multiply_latent(p, &w, &v, at, latent);
         } else {
             await_loads();
         }
@@ -194,9 +185,7 @@ RAPT_INLINE void forward(const rapt_portable_arguments *a) {
 
         await_loads();
         if (!CHUNK && next.column < seen.any.end) load_panel(p, k_panel, &k, next.column, 0);
-        rapt_sum slopes[SCORE_BLOCKS];
-        if (!CHUNK) unapplied = apply_scale(s, scale);
-        modify_scores(p, &w, &parked->seen, at, 0, s, slopes);
+        float unapplied = take_steps(p, &w, &parked->seen, at, 0, scale, s, latent, NULL);
         hide_scores(&parked->seen, at, 0, s);
         huge = follow_maximum(rows, out, s, unapplied, huge);
         exponentiate(rows, s, unapplied, huge);

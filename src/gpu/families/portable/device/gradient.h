@@ -86,12 +86,11 @@ typedef struct exponents {
 } exponents;
 
 /* All the steps that branch. What follows is straight code, where the compiler can overlap the
- * exponentials with the product dO.v. `cap_slopes` gets the softcap's derivative. */
+ * exponentials with the product dO.v. */
 RAPT_INLINE exponents rescore(const rapt_problem *p, const work *w, const sight *seen, step at,
-                              int stage, rapt_sum *s, rapt_sum *cap_slopes) {
+                              int stage, rapt_sum *s, rapt_sum *derivatives) {
     const rapt_row_terms *terms = staged_terms(stage);
-    float scale = apply_scale(s, p->scale);
-    modify_scores(p, w, seen, at, stage, s, cap_slopes);
+    float scale = take_steps(p, w, seen, at, stage, p->scale, s, NULL, derivatives);
     hide_scores(seen, at, stage, s);
     exponents e = {scale * RAPT_LOG2E, PARTS > 1 || has_huge_row(terms)};
     if (!e.included) return e;
@@ -108,9 +107,9 @@ RAPT_INLINE exponents rescore(const rapt_problem *p, const work *w, const sight 
 }
 
 /* Takes rescore's results, and dO.v in `d`. Leaves in `s` the probabilities that dropout keeps,
- * without its gain, and in `d` the scores' gradient, times `cap_slopes` unless that is null. */
+ * without its gain, and in `d` the scores' gradient, times `derivatives` unless that is null. */
 RAPT_INLINE void differentiate(const rapt_problem *p, const work *w, step at, int stage,
-                               exponents e, rapt_sum *s, rapt_sum *d, rapt_sum *cap_slopes) {
+                               exponents e, rapt_sum *s, rapt_sum *d, rapt_sum *derivatives) {
     const rapt_row_terms *terms = staged_terms(stage);
     if (DROPOUT) drop(d, w, at, stage);
     float gain = DROPOUT ? rapt_dropout_gain(p) : 1.0f;
@@ -121,8 +120,9 @@ RAPT_INLINE void differentiate(const rapt_problem *p, const work *w, step at, in
                 rapt_exp2(rapt_fma(*score(s, y, x), e.slope, e.included ? 0.0f : row.exponent));
             float gradient = rapt_score_gradient(prob, *score(d, y, x) * gain, row.delta);
             *score(s, y, x) = prob;
-            *score(d, y, x) =
-                SOFTCAP && cap_slopes ? gradient * *score(cap_slopes, y, x) : gradient;
+            *score(d, y, x) = RAPT_HAS_DERIVATIVE(STEPS) && derivatives
+                                  ? gradient * *score(derivatives, y, x)
+                                  : gradient;
         }
     }
     if (DROPOUT && KEY_ROWS) drop(s, w, at, stage);

@@ -4,10 +4,9 @@
 #define RAPT_PORTABLE_SCORES_H
 
 #include "gpu/families/portable/device/config.h"
-#include "rules/score.h"
+#include "rules/hook.h"
 
-/* Whether the scale must be applied before other steps, and not inside the exponential. */
-#define SCALED_FIRST (BIAS_TYPE || SOFTCAP || ALIBI || LATENT || PARTS > 1)
+#define STEPS (RAPT_DEFINED_STEPS | (LATENT ? RAPT_FEATURE(QV) : 0))
 
 /* A tile of scores. Its first row is the work's. */
 typedef struct step {
@@ -213,42 +212,31 @@ RAPT_INLINE void drop(rapt_sum *values, const work *w, step at, int stage) {
     }
 }
 
-/* Scales the products, unless that can wait for the exponential: there a scale that is not positive
- * would turn the maximum and the mask round. Returns the factor still to be applied. */
-RAPT_INLINE float apply_scale(rapt_sum *s, float scale) {
-    if (!SCALED_FIRST && scale > 0.0f && scale < 1e30f) return scale;
+/* Turns products into scores, and returns what they have yet to be multiplied by. A lone scale can
+ * wait for the exponential, unless it would turn the maximum and the mask round. `latent` holds
+ * qv.v, and `derivatives` may be null. */
+RAPT_INLINE float take_steps(const rapt_problem *p, const work *w, const sight *seen, step at,
+                             int stage, float scale, rapt_sum *s, rapt_sum *latent,
+                             rapt_sum *derivatives) {
+    if (!STEPS && PARTS == 1 && scale > 0.0f && scale < 1e30f) return scale;
+    float latent_scale =
+        LATENT ? rapt_latent_scale(p, w->batch, at.head / rapt_group_size(p)) : 0.0f;
+    const rapt_scoring how = {
+        p, STEPS, scale, latent_scale, w->batch, seen->band.shift, KEY_ROWS != 0};
     RAPT_EACH (y, OWN_ROWS) {
-        RAPT_EACH (x, OWN_COLUMNS) *score(s, y, x) = rapt_rounded_product(*score(s, y, x), scale);
-    }
-    return 1.0f;
-}
-
-/* Softcap, bias and ALiBi. `slopes` gets the softcap's derivative. */
-RAPT_INLINE void modify_scores(const rapt_problem *p, const work *w, const sight *seen, step at,
-                               int stage, rapt_sum *s, rapt_sum *slopes) {
-    float inverse_cap = SOFTCAP ? 1.0f / p->softcap : 0.0f;
-    float alibi = ALIBI ? rapt_head_value(&p->alibi_slopes, w->batch, at.head, 0.0f) : 0.0f;
-    int size = rapt_type_size(BIAS_TYPE);
-    int bias = shared_map().bias + stage;
-    int distance = w->row + seen->band.shift - at.column;
-    if (!SOFTCAP && !BIAS_TYPE && !ALIBI) return;
-    RAPT_EACH (y, OWN_ROWS) {
+        rapt_hook_row row = rapt_hook_row_of(&how, at.head, w->row + own_row(y), own_column(0));
         RAPT_EACH (x, OWN_COLUMNS) {
-            float value = *score(s, y, x);
-            if (SOFTCAP) {
-                float unit = rapt_softcap_unit(value, inverse_cap);
-                *score(slopes, y, x) = rapt_softcap_derivative(unit);
-                value = rapt_rounded_product(unit, p->softcap);
-            }
-            if (BIAS_TYPE) {
-                int row = bias + own_query(y, x) * RAPT_ARRAY_PITCH(TILE_KEYS, size);
-                value += rapt_read(rapt_shared(row), BIAS_TYPE, own_key(y, x));
-            }
-            if (ALIBI)
-                value = rapt_alibi(value, alibi, (float)(distance + own_row(y) - own_column(x)));
-            *score(s, y, x) = value;
+            int biases = shared_map().bias + stage +
+                         own_query(y, x) * RAPT_ARRAY_PITCH(TILE_KEYS, rapt_type_size(BIAS_TYPE));
+            float bias =
+                BIAS_TYPE ? rapt_read(rapt_shared(biases), BIAS_TYPE, own_key(y, x)) : 0.0f;
+            rapt_score made = rapt_hook(&how, &row, at.column, column_step(x), *score(s, y, x),
+                                        LATENT ? *score(latent, y, x) : 0.0f, bias);
+            *score(s, y, x) = made.value;
+            if (derivatives) *score(derivatives, y, x) = made.derivative;
         }
     }
+    return 1.0f;
 }
 
 /* Sets to -inf what the band and the masks hide. */
