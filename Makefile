@@ -141,7 +141,7 @@ test-python: extension ## Run pytest, but for the tests that need a GPU
 	$(parallel_pytest) -m 'not gpu'
 
 emulator_log = $(CURDIR)/build/emulator/kernels-run
-emulated_tests = $(foreach name,contract_* mixes accuracy serving serving_append invariant, \
+emulated_tests = $(foreach name,contract_* features mixes accuracy serving serving_append invariant, \
                            tests/python/test_$(name).py)
 
 test-emulated: extension ## Run the GPU kernels on the emulator, and plant faults in them
