@@ -1,5 +1,6 @@
 """rapt.torch.enable() and disable() in every order with checkpoints, the compiler and threads."""
 
+import gc
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -126,6 +127,22 @@ def test_another_thread_switches_in_the_middle_of_a_checkpoint(kind):
         CHECKPOINTS[kind](interrupted, x).sum().backward()
         pool.submit(disable).result()
     assert_near(x.grad, wanted)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["reentrant", "not reentrant"])
+def test_compiled_autograd_recomputes_with_forwards_attention(kind):
+    def compiled(backward):
+        gc.collect()  # of earlier checkpoints
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            backward()
+
+    wrapped = partial(CHECKPOINTS[kind], block)
+    for on in (True, False):
+        assert_near(gradient("cpu", wrapped, on, not on, compiled), gradient("cpu", block, on, on))
+    if kind == "reentrant":
+        with pytest.raises(RuntimeError, match="both with Rapt enabled and without"):
+            gradient("cpu", lambda x: disabled(wrapped)(wrapped(x)), True, True, compiled)
 
 
 def test_a_function_without_a_context_keeps_pytorchs_attention(rapt_calls):

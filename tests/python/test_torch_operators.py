@@ -1,5 +1,6 @@
 """The rapt:: operators under PyTorch's compiler, export, transforms and modes."""
 
+import contextlib
 import ctypes
 import io
 from functools import partial
@@ -272,6 +273,18 @@ def test_per_sample_gradients_and_jacobians(device):
         return rapt.attention(q[0], k, k)[0, 0, :3]
 
     assert_near(torch.func.jacrev(row)(k), torch.autograd.functional.jacobian(row, k))
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, Operators])
+def test_batched_gradients(mode):
+    def attend(q):
+        with mode():
+            return rapt.attention(q, q, q, causal=True, return_lse=True)
+
+    q, jacobian = torch.randn(1, 3, 2, 4), torch.autograd.functional.jacobian
+    for function in (attend, lambda q: attend(q)[1:]):
+        for pair in zip(jacobian(function, q, vectorize=True), jacobian(function, q), strict=True):
+            assert_near(*pair)
 
 
 def test_compiled_transforms():

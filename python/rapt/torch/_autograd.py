@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 from torch.utils._pytree import tree_map_only
 
 from rapt import _buffers, _native
@@ -42,9 +43,31 @@ def _remember(ctx: Any, inputs: Named, settings: Named, results: Named) -> None:
     ctx.set_materialize_grads(False)
 
 
+def _unbatched(x: Tensor, count: int) -> Tensor:
+    """Make the mapped axis the first. A tensor that has none is expanded to `count`."""
+    x = torch._remove_batch_dim(x, 1, count, 0)
+    if is_legacy_batchedtensor(x):
+        raise _native.UnsupportedError("Rapt cannot nest is_grads_batched; use torch.func.jacrev")
+    return x
+
+
 def _gradients(ctx: Any, needed: list[str], incoming: Any) -> Named:
     """Return the gradients of the named inputs, by the inputs' names."""
-    options = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
+    saved = ctx.saved_tensors  # a checkpoint gives them only once
+    if not any(x is not None and is_legacy_batchedtensor(x) for x in incoming):
+        return _one_backward(ctx, saved, needed, incoming)
+    # `is_grads_batched` has a vmap of its own, which takes no rule for an operator.
+    count = max(len(_unbatched(x, 0)) for x in incoming if x is not None)
+    columns = [[None] * count if x is None else _unbatched(x, count) for x in incoming]
+    each = [_one_backward(ctx, saved, needed, own) for own in zip(*columns, strict=True)]
+    return {
+        name: torch._add_batch_dim(torch.stack([one[name] for one in each]), 0, 1)
+        for name in needed
+    }
+
+
+def _one_backward(ctx: Any, saved: Any, needed: list[str], incoming: Any) -> Named:
+    options = dict(zip(ctx.saved_names, saved, strict=True))
     q, k, v, out = options.pop("q"), options.pop("k"), options.pop("v"), options.pop("out")
     _operators.check_differentiable(q, k, options)
     given = dict(zip(ctx.result_names, incoming, strict=True))

@@ -15,11 +15,14 @@ from functools import cache
 from threading import get_ident
 from types import FrameType, SimpleNamespace
 from typing import Any
+from weakref import WeakSet
 
 import torch
-from torch._C import _current_autograd_node, _is_fwd_grad_enabled
+from torch._C import _current_autograd_node, _current_graph_task_id, _is_fwd_grad_enabled
 from torch.autograd.function import BackwardCFunction
 from torch.utils import checkpoint
+
+from rapt._native import UnsupportedError
 
 _APPLY = inspect.unwrap(vars(torch.autograd.Function)["apply"]).__code__
 
@@ -35,13 +38,39 @@ class Change:
     is_block: bool = False
 
 
+class _CompiledBackward:
+    """Stands for the function that compiled autograd is running, which it does not disclose."""
+
+    def __init__(self) -> None:
+        self.candidates: WeakSet[Any] = WeakSet()
+
+    @property
+    def rapt_was_on(self) -> bool:
+        states = {function.rapt_was_on for function in list(self.candidates)}
+        if len(states) > 1:
+            raise UnsupportedError(
+                "reentrant checkpoints were made both with Rapt enabled and without, and compiled "
+                "autograd does not tell which it is recomputing; pass use_reentrant=False"
+            )
+        return True in states
+
+
+_compiled_backward = _CompiledBackward()
+
+
+def _in_backward() -> tuple[Any, ...]:
+    node = _current_autograd_node()
+    if node is None:
+        return (_compiled_backward,)
+    return (node,) if isinstance(node, BackwardCFunction) else ()
+
+
 def _functions() -> Sequence[Any]:
     """The contexts of the autograd.Functions that this thread is inside, innermost first.
 
     Reentrant checkpointing is such a function, whether it is PyTorch's or another library's.
     """
-    node = _current_autograd_node()
-    outermost = (node,) if node is not None and isinstance(node, BackwardCFunction) else ()
+    outermost = () if _current_graph_task_id() < 0 else _in_backward()
     if _is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
         return outermost  # no forward is running
     contexts = []
@@ -87,6 +116,7 @@ class _State:
             in_forward = function is not _current_autograd_node()
             function.rapt_was_on = in_forward and self._within(functions[1:])
             self.may_recompute |= function.rapt_was_on
+            _compiled_backward.candidates.add(function)
         return bool(function.rapt_was_on)
 
     def _of(self, thread: int) -> list[Change]:
@@ -101,7 +131,8 @@ class _State:
 
     def make(self, on: bool, is_shared: bool) -> Change:
         functions = _functions()
-        self._within(functions)  # they keep the state in which they began
+        if functions and functions[0] is not _compiled_backward:
+            self._within(functions)  # they keep the state in which they began
         change = Change(on, get_ident(), functions[0] if functions else None, is_shared)
         with self.lock:
             last_two = self._of(change.thread)[-2:]
