@@ -282,6 +282,19 @@ static bool same_arch(const char *entry_arch, const char *arch) {
     return !rapt_build_parse(entry_arch, &build) && !strcmp(build.arch, arch);
 }
 
+/* Portable kernels took sinks of any type without saying so. The Hopper kernels, which have since
+ * taken over small pages and fp8 caches, compile that type in. */
+static void write_unnamed_sinks(reading *r, const old_kernel *k, const char *name) {
+    static const char *const types[] = {"fp32", "fp16", "bf16"};
+    bool moved = !strcmp(r->arch, "sm_90") && !strcmp(k->family, "portable") &&
+                 (strstr(name, "-paged") || strstr(name, "-kv."));
+    for (int i = 0; moved && strstr(name, "-var") && i < LENGTH_OF(types); i++) {
+        char keys[2 * TEXT_BYTES];
+        snprintf(keys, sizeof keys, "%s sinks=H sinks_type=%s", k->keys, types[i]);
+        write_once(r, SCOPE_GUESS, keys, "");
+    }
+}
+
 static bool write_requests(reading *r, const char *name) {
     old_kernel k = {0};
     if (!read_name(&k, name)) return false;
@@ -291,6 +304,7 @@ static bool write_requests(reading *r, const char *name) {
     add(settings, "family=%s", k.family);
     write_once(r, r->guessing ? SCOPE_GUESS : SCOPE_KIND, k.keys, "");
     write_once(r, SCOPE_GUESS, k.keys, settings);
+    write_unnamed_sinks(r, &k, name);
 
     add(settings, "%s", k.own_settings);
     snprintf(keys, sizeof keys, "%s %s", k.keys, k.own_keys);

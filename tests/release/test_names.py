@@ -1,10 +1,10 @@
 """The released Python names, parameters and options, and the programs' flags."""
 
 import json
+import re
 
 import numpy as np
 import pytest
-import torch
 
 import surface
 from rapt import attention
@@ -50,11 +50,17 @@ def test_every_option_is_still_taken():
     assert [name for name in RECORDED["options"] if not surface.is_option(name)] == []
 
 
+def split_schema(text):
+    """An operator's parameters, as in "name: type=default", and what it returns."""
+    parameters, returned = text.partition("(")[2].rsplit(") -> ", 1)
+    return [re.sub(r"(\S+) (\w+)", r"\2: \1", word) for word in parameters.split(", ")], returned
+
+
 @pytest.mark.parametrize("name", RECORDED["operators"])
 def test_an_operator_takes_the_same_calls(name):
-    texts = RECORDED["operators"][name], surface.operator_schemas()[name]
-    old, new = map(torch._C.parse_schema, texts)
-    assert new.is_backward_compatible_with(old), texts
+    old, new = map(split_schema, (RECORDED["operators"][name], surface.operator_schemas()[name]))
+    assert_takes_the_same_calls(old[0], new[0])
+    assert new[1] == old[1]
 
 
 def test_a_seed_gives_the_same_dropout_mask():
