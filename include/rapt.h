@@ -197,6 +197,11 @@ typedef struct rapt_problem {
     /* Overrides for tests and tuning, such as "family=portable" or "family=avx2". The default is
      * the environment's RAPT_KERNELS. */
     const char *kernels;
+
+    /* Forward only: a mask over each sequence's last Sq keys, its drafts. Element n of a query's
+     * row is for key Sk - Sq + n. It hides no earlier key, and none from n = draft_width on. */
+    rapt_tensor draft_mask; /* (batch, query token, -, draft_width) RAPT_BOOL; true keeps */
+    int64_t draft_width;    /* at least len_q, unless the queries have offsets or lengths */
 } rapt_problem;
 
 /* Calls task(data, i) once for each i in [0, count), on any threads and in any order, and returns

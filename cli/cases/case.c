@@ -191,7 +191,8 @@ static rapt_status settle(case_list *owner, attention_case *c) {
 
     bool has_fp8 = c->dtype >= RAPT_E4M3 || c->kv_type >= RAPT_E4M3;
     RAPT_TRY(check_qualifiers(c, has_fp8));
-    bool forward_only = has_fp8 || c->page || c->cache_index || c->append || c->rotary || c->qv;
+    bool forward_only =
+        has_fp8 || c->page || c->cache_index || c->append || c->rotary || c->qv || c->drafts;
     if (!c->passes) c->passes = forward_only ? PASS_FORWARD : PASS_FORWARD | PASS_BACKWARD;
     c->unnamed = !c->name[0];
     if (c->unnamed) {

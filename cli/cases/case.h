@@ -50,7 +50,8 @@ typedef struct attention_case {
     double scale, softcap, dropout;      /* a scale of NaN is the default */
     case_sequences queries, keys, new_keys;
     int64_t length_sums;
-    int64_t bias, bias_type, bool_mask, block_mask, block_q, block_k, alibi, sinks, sinks_type;
+    int64_t bias, bias_type, bool_mask, block_mask, block_q, block_k, drafts, alibi, sinks,
+        sinks_type;
     int64_t dropout_pointers, first_batch, first_head;
     int64_t outputs, grads, d_lse, kv_type, out_type, d_out_type, grad_type, descale;
     int64_t page, cache_index, append, rotary, rotary_interleaved, rotary_fixed_query;

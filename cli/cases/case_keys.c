@@ -73,6 +73,7 @@ static const case_key keys[] = {
     {"block_mask", AXES, AT(block_mask), NULL, "a random block mask of this shape"},
     {"block_q", COUNT, AT(block_q), NULL, "its block's height (default 128)"},
     {"block_k", COUNT, AT(block_k), NULL, "its block's width (default 128)"},
+    {"drafts", COUNT, AT(drafts), NULL, "a random draft_mask of this width"},
     {"alibi", AXES, AT(alibi), NULL, "slopes: H or BxH"},
     {"sinks", AXES, AT(sinks), NULL, "sink logits: H or BxH"},
     {"sinks_type", CHOICE, AT(sinks_type), types, "(default fp32)"},

@@ -62,6 +62,7 @@ static shape shape_of(const workload *w, tensor_id id, int64_t along) {
         [DIM_V] = c->dim_v,
         [BLOCKS_Q] = divide_up(c->len_q, either(c->block_q, 128)),
         [BLOCKS_K] = divide_up(c->len_k, either(c->block_k, 128)),
+        [DRAFTS] = c->drafts,
         [ROTARY_ROWS] = rotary_rows(c),
         [ROTARY_PAIRS] = c->rotary / 2,
     };
@@ -138,6 +139,7 @@ static void add_arrays(workload *w) {
     add(w, T_ALIBI_SLOPES, RAPT_F32, c->alibi);
     add(w, T_MASK, RAPT_BOOL, c->bool_mask);
     add(w, T_BLOCK_MASK, RAPT_BOOL, c->block_mask);
+    add(w, T_DRAFT_MASK, RAPT_BOOL, c->drafts ? ALL_AXES & ~AXIS_HEAD : 0);
     add(w, T_QV, c->dtype, whole_if(c->qv));
 
     add(w, T_K_NEW, c->dtype, whole_if(c->append));
@@ -326,6 +328,7 @@ rapt_problem workload_problem(const workload *w, rapt_pass pass, int64_t copy) {
         .new_keys = sequences_of(w, 2, &c->new_keys, c->append),
         .block_q = c->block_mask ? either(c->block_q, 128) : 0,
         .block_k = c->block_mask ? either(c->block_k, 128) : 0,
+        .draft_width = c->drafts,
         .dropout = (float)c->dropout,
         .dropout_seed = dropout_words ? 0 : dropout_seed_of(c),
         .dropout_offset = dropout_words || c->dropout == 0 ? 0 : DROPOUT_OFFSET,

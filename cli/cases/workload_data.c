@@ -18,7 +18,7 @@ typedef struct filling {
 static double draw(const attention_case *c, tensor_id id, uint64_t index) {
     uint64_t stream = (uint64_t)c->seed * TENSOR_COUNT + id;
     double uniform = random_uniform(stream, 2 * index);
-    if (id == T_MASK || id == T_BLOCK_MASK) return uniform < 0.7;
+    if (id == T_MASK || id == T_BLOCK_MASK || id == T_DRAFT_MASK) return uniform < 0.7;
     if (id == T_ALIBI_SLOPES) return exp2(-1 - 7 * uniform);
     if (id == T_ROTARY_COS || id == T_ROTARY_SIN) return 2 * uniform - 1;
     if (id >= T_Q_DESCALE) return 0.5 + uniform;

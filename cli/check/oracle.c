@@ -164,6 +164,11 @@ static bool score(const oracle *o, const query *q, int64_t column, pair *p) {
                     token / (c->block_k ? c->block_k : 128), 1) == 0) {
         return false;
     }
+    int64_t draft = column - (q->s->keys.length - q->s->queries.length);
+    if (draft >= 0 && draft < c->drafts &&
+        input_value(&a[T_DRAFT_MASK], q->b, q->token, 0, draft, 1) == 0) {
+        return false;
+    }
     *p = (pair){key_row(o, T_K, q->b, column, q->kv_head),
                 key_row(o, T_V, q->b, column, q->kv_head), .cap_derivative = 1, .gain = 1};
     double energy = 0;

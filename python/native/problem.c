@@ -408,6 +408,11 @@ static bool measure_options(builder *b) {
         b->size[ROTARY_PAIRS] = table->shape[1];
         p->rotary_dim = 2 * table->shape[1];
     }
+    if (b->value[ARG_draft_mask]) {
+        const array *mask = &b->array[ARG_draft_mask];
+        if (mask->axes < 2) return array_fail_shape(mask, "end in (queries, drafts)", 0, NULL);
+        b->size[DRAFTS] = p->draft_width = mask->shape[mask->axes - 1];
+    }
     if (b->value[ARG_block_size]) {
         if (!bind_block_size(p, b->value[ARG_block_size])) return false;
         b->size[BLOCKS_Q] = blocks(p->len_q, p->block_q);

@@ -24,6 +24,7 @@ typedef enum rapt_axis {
     DIM_V,
     BLOCKS_Q,
     BLOCKS_K,
+    DRAFTS,
     ROTARY_ROWS,
     ROTARY_PAIRS,
     AXIS_KINDS

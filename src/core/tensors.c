@@ -157,6 +157,7 @@ rapt_status rapt_tensors_check(const rapt_problem *p, rapt_pass pass, rapt_stage
         [BLOCKS_Q] = blocks(p->len_q, p->block_q),
         [BLOCKS_K] = blocks(p->len_k, p->block_k),
         [ROTARY_ROWS] = p->rotary_rows,
+        [DRAFTS] = p->draft_width,
         [ROTARY_PAIRS] = p->rotary_dim / 2,
     };
 #define RAPT_TENSOR(id, member, batch, token, head, last, types, forward, backward, feature)       \

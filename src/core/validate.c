@@ -127,6 +127,13 @@ static rapt_status check_masks(rapt_problem *p) {
         RAPT_IN_RANGE(block_q, 1, RAPT_MAX_LENGTH);
         RAPT_IN_RANGE(block_k, 1, RAPT_MAX_LENGTH);
     }
+    const rapt_sequences *q = &p->queries;
+    if (p->draft_mask.type) {
+        RAPT_IN_RANGE(draft_width, p->len_q > 0, RAPT_MAX_LENGTH);
+        RAPT_REQUIRE(q->offsets || q->lengths || q->length_sums || p->draft_width >= p->len_q,
+                     "draft_width is %" PRId64 ", but each sequence has %" PRId64 " queries",
+                     p->draft_width, p->len_q);
+    }
     return RAPT_OK;
 }
 

@@ -79,7 +79,8 @@ static size_t lay_out(rapt_worker *w, const rapt_problem *p, rapt_pass pass,
     w->scores = take_floats(&a, true, tile);
     w->second_scores = take_floats(&a, second, tile);
     w->across = take_floats(&a, backward && pack > 1, tile / pack);
-    w->addend = take_floats(&a, p->bias.type || p->mask.type || p->block_mask.type, tile);
+    w->addend = take_floats(
+        &a, p->bias.type || p->mask.type || p->block_mask.type || p->draft_mask.type, tile);
     w->derivative = take_floats(&a, backward && RAPT_HAS_DERIVATIVE(rapt_features_of(p)), tile);
     w->kept = take_floats(&a, p->dropout != 0.0f, tile);
     w->stripe = take_floats(&a, backward, rapt_stripe_floats(plan, plan->stripe_keys));

@@ -37,13 +37,20 @@ static rapt_coverage mask_covers(const rapt_block *block, const rapt_tensor *mas
     return (rapt_coverage)found;
 }
 
+/* Empty without a draft_mask. */
+static rapt_interval drafts_of(const rapt_worker *w) {
+    return rapt_draft_columns(w->problem, w->block->queries.length, w->block->keys.length);
+}
+
 rapt_coverage rapt_masks_cover(const rapt_worker *w, int lane, int count, rapt_interval columns) {
     const rapt_problem *p = w->problem;
     rapt_coverage blocks = mask_covers(w->block, &p->block_mask, (int)p->block_q, (int)p->block_k,
                                        lane, count, columns);
     if (blocks == RAPT_NONE) return RAPT_NONE;
     rapt_coverage scores = mask_covers(w->block, &p->mask, 1, 1, lane, count, columns);
-    return scores == RAPT_ALL ? blocks : scores;
+    if (scores != RAPT_ALL) return scores;
+    rapt_interval drafts = rapt_overlap(drafts_of(w), columns);
+    return drafts.begin < drafts.end ? RAPT_SOME : blocks;
 }
 
 void rapt_addend_row(const rapt_worker *w, int lane, rapt_interval columns, float *to) {
@@ -62,6 +69,11 @@ void rapt_addend_row(const rapt_worker *w, int lane, rapt_interval columns, floa
     if (p->mask.type) {
         w->kernels->hide(to, rapt_element(&p->mask, block->batch, token, head, first),
                          p->mask.stride[RAPT_LAST_AXIS], count);
+    }
+    rapt_interval drafts = drafts_of(w), met = rapt_overlap(drafts, columns);
+    for (int column = met.begin; column < met.end; column++) {
+        if (!rapt_draft_keeps(p, drafts, block->batch, token, column))
+            to[column - columns.begin] = -RAPT_INFINITY;
     }
     for (int i = 0; p->block_mask.type && i < count;) {
         int column = (first + i) / (int)p->block_k;

@@ -91,6 +91,10 @@ RAPT_INLINE bool rapt_interval_has(rapt_interval interval, int index) {
     return index >= interval.begin && index < interval.end;
 }
 
+RAPT_INLINE bool rapt_interval_meets(rapt_interval interval, int first, int count) {
+    return first < interval.end && first + count > interval.begin;
+}
+
 RAPT_INLINE bool rapt_interval_covers(rapt_interval interval, int first, int count) {
     return first >= interval.begin && first + count <= interval.end;
 }

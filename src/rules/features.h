@@ -38,6 +38,7 @@
     X(BIAS, "bias", p->bias.type)                                                                  \
     X(MASK, "mask", p->mask.type)                                                                  \
     X(BLOCK_MASK, "block_mask", p->block_mask.type)                                                \
+    X(DRAFT_MASK, "draft_mask", p->draft_mask.type)                                                \
     X(SINKS, "sinks", p->sinks.type)                                                               \
     X(DROPOUT, "dropout", p->dropout != 0.0f)                                                      \
     X(PAGES, "page_table", p->page_table)                                                          \

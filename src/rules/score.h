@@ -58,6 +58,20 @@ RAPT_INLINE bool rapt_masks_keep(const rapt_problem *p, int batch, int head, int
     return !p->block_mask.type || rapt_block_mask_keeps(p, batch, head, query_token, key_token);
 }
 
+/* The columns that draft_mask covers, in a sequence of this many queries and keys. With more
+ * queries than keys, they start before column 0. */
+RAPT_INLINE rapt_interval rapt_draft_columns(const rapt_problem *p, int queries, int keys) {
+    rapt_interval drafts = {keys - queries, keys - queries + (int)p->draft_width};
+    return drafts;
+}
+
+RAPT_INLINE bool rapt_draft_keeps(const rapt_problem *p, rapt_interval drafts, int batch,
+                                  int query_token, int column) {
+    if (!rapt_interval_has(drafts, column)) return true;
+    int64_t at = rapt_offset(&p->draft_mask, batch, query_token, 0, column - drafts.begin);
+    return ((const uint8_t *)p->draft_mask.data)[at] != 0;
+}
+
 /* The gradient of a score, which is also that of its bias. `d_prob` is dO.v, after dropout's mask
  * and gain; `delta` is the row's dO.O - dLSE. */
 RAPT_INLINE float rapt_score_gradient(float prob, float d_prob, float delta) {

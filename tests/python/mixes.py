@@ -47,7 +47,7 @@ SERVING = {
     "dims": ((64, 64), (128, 128), (64, 256)),
     "cache": ("dense", "paged"),
     "queries": ("few", "many"),
-    **dict.fromkeys(("softcap", "alibi", "qv", "sinks", "max_logit"), SWITCH),
+    **dict.fromkeys(("softcap", "alibi", "qv", "sinks", "max_logit", "drafts"), SWITCH),
     "mode": (None, "invariant", "splits"),
 }
 SERVING_FREE = {
@@ -285,6 +285,11 @@ class Mix:
             o |= {"rotary_interleaved": self.coin(), "rotary_fixed_query": self.coin()}
             o["rotary_positions"] = lengths.flip(0) + 3 if self.coin() else None
         o["qv"] = self.tokens(rows, self.heads, dim_v) if c.qv else None
+        if c.drafts:
+            # In a packed batch, a long sequence may have more queries than the mask has columns.
+            width = rng.choice((3, max(slots))) if c.packed else slots[0] + rng.choice((0, 2))
+            mask = self.uniform(*rows.shape[self.coin() - 2 :], width) < 0.6
+            o["draft_mask"] = laid_out(mask, rng.choice(LAYOUTS))
         caches = (self.tokens(keys, self.kv_heads, n, cache_type) for n in c.dims)
         return self.queries(rows), *caches
 

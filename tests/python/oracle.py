@@ -20,7 +20,7 @@ INF = math.inf
 SEQUENCE_FIELDS = ("offsets", "starts", "lengths", "length_sums", "position", "positions")
 MEANINGFUL = (
     *(f"{side}_{field}" for side in "qk" for field in SEQUENCE_FIELDS),
-    *("causal", "align", "window", "chunk", "mask", "block_mask", "block_size"),
+    *("causal", "align", "window", "chunk", "mask", "block_mask", "block_size", "draft_mask"),
     *("scale", "softcap", "bias", "alibi_slopes", "sinks", "qv"),
     *("q_descale", "k_descale", "v_descale"),
     *("dropout", "seed", "offset", "first_batch", "first_head"),
@@ -218,7 +218,19 @@ class Problem:
         if o.block_mask is not None:
             size = (o.block_size,) * 2 if isinstance(o.block_size, int) else o.block_size
             seen = seen & self.per_score(o.block_mask, size)
+        if o.draft_mask is not None:
+            seen = seen & self.draft_keeps()
         return seen
+
+    def draft_keeps(self):
+        """Pads each row with a true element at each end, for the keys that it does not cover."""
+        queries, keys = self.queries, self.keys
+        mask = self.o.draft_mask.expand(self.batch, queries.size, -1)
+        rows = mask[torch.arange(self.batch, device=self.device)[:, None], queries.index]
+        first = keys.valid.sum(1, keepdim=True) - queries.valid.sum(1, keepdim=True)
+        draft = torch.arange(keys.longest, device=self.device) - first
+        index = (draft + 1).clamp(0, mask.shape[-1] + 1)[:, None].expand(-1, queries.longest, -1)
+        return torch.nn.functional.pad(rows, (1, 1), value=True).gather(2, index)[:, None]
 
     def dropout_keeps(self):
         o, queries, keys = self.o, self.queries, self.keys

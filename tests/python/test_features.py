@@ -80,6 +80,7 @@ PROBES = {
     "sinks": Probe("sinks", SINKS),
     "mask": Probe("mask", {"mask": normal(1, 1, QUERIES, KEYS) > 0}),
     "block_mask": Probe("block_mask", BLOCKS),
+    "draft_mask draft_width": Probe("draft_mask", {"draft_mask": torch.eye(QUERIES).bool()}),
     "block_q": Probe("block_mask", {"block_size": (4, 16)}, BLOCKS),
     "block_k": Probe("block_mask", {"block_size": (3, 20)}, BLOCKS),
     "RAPT_CAUSAL": Probe("causal", CAUSAL),

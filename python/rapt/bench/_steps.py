@@ -100,9 +100,9 @@ def rapt_options(step: Step, x: Batch) -> dict[str, Any]:
     if step.window is not None:
         options["window"] = (step.window, None)
     if step.tree:
-        options["mask"] = mask = x.q.new_zeros(len(x.q), max(x.pages) * step.page, dtype=torch.bool)
+        options["draft_mask"] = mask = x.q.new_zeros(len(x.q), max(step.queries), dtype=torch.bool)
         for sequence, (first, end) in enumerate(itertools.pairwise(x.starts)):
-            mask[first:end, : step.keys[sequence]] = visible(step, sequence, mask.device)
+            mask[first:end, : end - first] = visible(step, sequence, mask.device)[:, first - end :]
     return options
 
 

@@ -60,7 +60,7 @@ static rapt_features takes(const rapt_target *target, rapt_pass pass) {
            RAPT_FEATURE(FP8) | RAPT_FEATURE(FP8_FNUZ) | RAPT_FEATURE(FP8_CACHE) |
            RAPT_FEATURE(DESCALE) | RAPT_FEATURE(FAST_ACCUMULATE) | RAPT_FEATURE(WIDE_OUT) |
            RAPT_FEATURE(PAGES) | RAPT_FEATURE(CACHE_INDEX) | RAPT_FEATURE(MAX_LOGIT) |
-           RAPT_FEATURE(SPLITS) | RAPT_FEATURE(DETERMINISTIC);
+           RAPT_FEATURE(SPLITS) | RAPT_FEATURE(DRAFT_MASK) | RAPT_FEATURE(DETERMINISTIC);
 }
 
 static const char *refusal(const rapt_target *target, const rapt_problem *p, rapt_pass pass) {

@@ -174,4 +174,5 @@ void rapt_decode_variant(const rapt_target *target, const rapt_problem *p,
     rapt_define_steps(v, p);
     rapt_define_option(v, "MASK", "mask", p->mask.type);
     rapt_define_option(v, "BLOCK_MASK", "blocks", p->block_mask.type);
+    rapt_define_option(v, "DRAFT_MASK", "drafts", p->draft_mask.type);
 }

@@ -39,7 +39,7 @@ static rapt_features takes(const rapt_target *target, rapt_pass pass) {
     if (pass == RAPT_BACKWARD) return both | RAPT_FEATURE(D_LSE) | RAPT_FEATURE(D_BIAS);
     return both | RAPT_FEATURE(FP8) | RAPT_FEATURE(FP8_CACHE) | RAPT_FEATURE(DESCALE) |
            RAPT_FEATURE(FAST_ACCUMULATE) | RAPT_FEATURE(PAGES) | RAPT_FEATURE(CACHE_INDEX) |
-           RAPT_FEATURE(MAX_LOGIT);
+           RAPT_FEATURE(MAX_LOGIT) | RAPT_FEATURE(DRAFT_MASK);
 }
 
 static const char *refusal(const rapt_target *target, const rapt_problem *p, rapt_pass pass) {

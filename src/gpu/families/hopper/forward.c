@@ -37,6 +37,7 @@ static void define_forward(const rapt_problem *p, const forward_config *c, rapt_
     rapt_define_option(v, "PAGED", "paged", p->page_table != NULL);
     rapt_define_option(v, "GATHERS", "gathered", c->shape.gathers);
     rapt_define_type(v, "CACHE_TYPE", "kv", p->k.type, p->q.type);
+    rapt_define_option(v, "DRAFT_MASK", "drafts", p->draft_mask.type);
     rapt_define_option(v, "MAX_LOGIT", "max", p->max_logit.type != RAPT_ABSENT);
     rapt_define_type(v, "SINK_TYPE", "sinks", p->sinks.type, RAPT_ABSENT);
     rapt_name_word(v, "to", p->out.type != p->q.type);

@@ -353,8 +353,8 @@ static rapt_features takes(const rapt_target *target, rapt_pass pass) {
         return both | RAPT_FEATURE(WIDE_D_OUT) | RAPT_FEATURE(D_LSE) | RAPT_FEATURE(D_BIAS);
     return both | RAPT_FEATURE(FP8) | RAPT_FEATURE(FP8_FNUZ) | RAPT_FEATURE(FP8_CACHE) |
            RAPT_FEATURE(DESCALE) | RAPT_FEATURE(FAST_ACCUMULATE) | RAPT_FEATURE(QV) |
-           RAPT_FEATURE(PAGES) | RAPT_FEATURE(CACHE_INDEX) | RAPT_FEATURE(MAX_LOGIT) |
-           RAPT_FEATURE(SPLITS);
+           RAPT_FEATURE(DRAFT_MASK) | RAPT_FEATURE(PAGES) | RAPT_FEATURE(CACHE_INDEX) |
+           RAPT_FEATURE(MAX_LOGIT) | RAPT_FEATURE(SPLITS);
 }
 
 const rapt_family rapt_portable_family = {

@@ -93,7 +93,7 @@ static rapt_portable_shape options_of(const rapt_portable_request *r) {
                                  .regular = is_busy(r) && rapt_is_regular(p),
                                  .paged = p->page_table != NULL,
                                  .latent = p->qv.type != RAPT_ABSENT,
-                                 .masked = p->mask.type || p->block_mask.type,
+                                 .masked = p->mask.type || p->block_mask.type || p->draft_mask.type,
                                  .dropout = p->dropout != 0.0f,
                                  .max_logit = r->role == RAPT_MAKES_OUT && p->max_logit.type,
                                  .split = r->split,

@@ -29,7 +29,9 @@ RAPT_INLINE float score_of(const rapt_problem *p, const query_row *row, int colu
     int index = row->token - row->queries.start;
     int key_token = row->keys.start + column;
     if (!rapt_interval_has(rapt_band_row(&band, index), column) ||
-        !rapt_masks_keep(p, row->b, row->head, row->token, key_token))
+        !rapt_masks_keep(p, row->b, row->head, row->token, key_token) ||
+        !rapt_draft_keeps(p, rapt_draft_columns(p, band.rows, band.columns), row->b, row->token,
+                          column))
         return -RAPT_INFINITY;
 
     int kv_head = row->head / rapt_group_size(p);

@@ -99,6 +99,10 @@ RAPT_INLINE void read_extras(const rapt_problem *p, const segment *s, const warp
             if (BLOCK_MASK && kept)
                 kept = rapt_masks_keep(p, s->record.unit.b, row->q.head, row->q.token,
                                        s->first_key + column);
+            if (DRAFT_MASK && kept) {
+                rapt_interval drafts = rapt_draft_columns(p, s->band.rows, s->band.columns);
+                kept = rapt_draft_keeps(p, drafts, s->record.unit.b, row->q.token, column);
+            }
             to->kept[r][i] = kept;
             to->bias[r][i] = BIAS_TYPE > RAPT_F32 ? rapt_unpack(BIAS_TYPE, e->bias[r][i], 0)
                                                   : rapt_bits_float(e->bias[r][i]);

@@ -187,6 +187,12 @@ RAPT_INLINE int mask_kind(const forward_arguments *a, const forward_record *reco
                           record->key_start + record->first_column + n * TILE_K, TILE_K);
 }
 
+RAPT_INLINE bool meets_drafts(const forward_arguments *a, const forward_record *record,
+                              int column) {
+    rapt_interval drafts = rapt_draft_columns(&a->p, record->band.rows, record->band.columns);
+    return rapt_interval_meets(drafts, column, TILE_K);
+}
+
 /* The last step before `end` that the masks do not hide, or -1. */
 RAPT_INLINE int step_before(const forward_arguments *a, const forward_record *record, int end) {
     if (!MASKS) return end - 1;
@@ -235,6 +241,8 @@ RAPT_INLINE void plan_steps(const forward_arguments *a) {
             carry_flag = CARRY_STEPS && n != first && carry_between(values.column, step.column)
                              ? STEP_CARRIES
                              : 0;
+            if (DRAFT_MASK && meets_drafts(a, record, step.column))
+                step.flags |= ((1 << CONSUMERS) - 1) * STEP_EDGE;
             if (MASKS && mask_kind(a, record, n) != RAPT_TILE_KEEPS) {
                 step.flags |= STEP_MASKED | ((1 << CONSUMERS) - 1) * STEP_EDGE;
             }

@@ -145,6 +145,26 @@ RAPT_INLINE uint32_t keep_masked(uint32_t bits, int first, int count, const rapt
     return bits;
 }
 
+/* Only forward's variants define it. */
+#ifndef DRAFT_MASK
+#define DRAFT_MASK 0
+#endif
+
+/* The same for the draft mask, which is read only at the drafts' columns. */
+RAPT_INLINE uint32_t keep_drafts(uint32_t bits, int first, int count, const rapt_problem *p,
+                                 const score_place *at, int half) {
+    if (at->rows[half] >= at->band.rows) return bits;
+    rapt_interval drafts = rapt_draft_columns(p, at->band.rows, at->band.columns);
+    int begin = rapt_max(columns_before(drafts.begin - at->column) - first, 0);
+    int end = rapt_min(columns_before(drafts.end - at->column) - first, count);
+    _Pragma("unroll 4") for (int n = begin; n < end; n++) {
+        int column = at->column + rapt_thread_column() + 8 * ((first + n) >> 1) + (n & 1);
+        if (!rapt_draft_keeps(p, drafts, at->batch, at->row_start + at->rows[half], column))
+            bits &= ~(1U << n);
+    }
+    return bits;
+}
+
 /* Puts `hidden` in place of each score that the band, or with `masks` a mask, hides. A row's
  * columns become the bits of a word, which the compiler moves to predicates seven at a time. */
 RAPT_INLINE void mask_scores(float *s, int count, float hidden, const rapt_problem *p,
@@ -161,6 +181,7 @@ RAPT_INLINE void mask_scores(float *s, int count, float hidden, const rapt_probl
             uint32_t bits = rapt_low_bits(end - first) & ~rapt_low_bits(begin - first);
             int width = rapt_min(32, count / 2 - first);
             if (MASKS && masks) bits = keep_masked(bits, first, width, p, at, half);
+            if (DRAFT_MASK) bits = keep_drafts(bits, first, width, p, at, half);
             RAPT_UNROLL
             for (int n = first; n < first + width; n++) {
                 int i = 4 * (n >> 1) + 2 * half + (n & 1);

@@ -76,9 +76,20 @@ RAPT_INLINE void stage_intervals(const work *w, const sight *seen) {
     }
 }
 
+/* Only forward has drafts. */
+RAPT_INLINE bool meets_drafts(const rapt_problem *p, const work *w, step at) {
+    rapt_interval drafts = rapt_draft_columns(p, w->queries.length, w->keys.length);
+    return !D_OUT_TYPE && p->draft_mask.type &&
+           rapt_interval_meets(drafts, first_key(w, at), TILE_KEYS);
+}
+
 RAPT_INLINE int tile_kind(const rapt_portable_arguments *a, const work *w, step at) {
-    return rapt_tile_kind(&a->tile_map, w->batch, at.head, w->queries.start + first_query(w, at),
-                          TILE_QUERIES, w->keys.start + first_key(w, at), TILE_KEYS);
+    const rapt_problem *p = &a->problem;
+    int hides = meets_drafts(p, w, at) ? RAPT_TILE_HIDES : 0;
+    if (!D_OUT_TYPE && !p->mask.type && !p->block_mask.type) return RAPT_TILE_KEEPS | hides;
+    return hides | rapt_tile_kind(&a->tile_map, w->batch, at.head,
+                                  w->queries.start + first_query(w, at), TILE_QUERIES,
+                                  w->keys.start + first_key(w, at), TILE_KEYS);
 }
 
 /* The first tile from `at` on, `stride` columns apart, that the masks do not wholly hide. Its
@@ -147,7 +158,8 @@ RAPT_INLINE void stage_array(const rapt_problem *p, const work *w, step at, cons
 }
 
 RAPT_INLINE void stage_masks(const rapt_problem *p, const work *w, step at, int base) {
-    if (!p->block_mask.type) {
+    bool drafts = meets_drafts(p, w, at);
+    if (!p->block_mask.type && !drafts) {
         stage_array(p, w, at, &p->mask, 1, base);
         return;
     }
@@ -158,7 +170,10 @@ RAPT_INLINE void stage_masks(const rapt_problem *p, const work *w, step at, int 
         *(uint8_t *)rapt_shared(base + i / TILE_KEYS * RAPT_ARRAY_PITCH(TILE_KEYS, 1) +
                                 i % TILE_KEYS) =
             inside(w->queries, query) && inside(w->keys, key) &&
-            rapt_masks_keep(p, w->batch, at.head, w->queries.start + query, w->keys.start + key);
+            rapt_masks_keep(p, w->batch, at.head, w->queries.start + query, w->keys.start + key) &&
+            (!drafts ||
+             rapt_draft_keeps(p, rapt_draft_columns(p, w->queries.length, w->keys.length), w->batch,
+                              w->queries.start + query, key));
     }
 }
 

@@ -22,7 +22,7 @@
     X(regular, REGULAR)         /* see rapt_is_regular */                                          \
     X(paged, PAGED)                                                                                \
     X(latent, LATENT) /* there is a qv; needs CHUNK */                                             \
-    X(masked, MASKED) /* by a boolean or block mask */                                             \
+    X(masked, MASKED) /* by a boolean, block or draft mask */                                      \
     X(dropout, DROPOUT)                                                                            \
     X(max_logit, MAX_LOGIT)                                                                        \
     X(split, SPLIT) /* forward leaves partial results */                                           \
