@@ -5,14 +5,34 @@
  * and dS are ready to be first operands. dS also goes through shared memory, to make dQ, which is
  * added up in the workspace. Heads too wide for both sums take two launches, one for dV alone.
  *
- * Warp roles. Two consumer warpgroups each own 64 keys. In the third, warp 0 finds tiles and loads
- * K and V, warp 1 loads Q and dO, and warps 2 and 3 look after dQ's sums.
+ * Warp roles. Two consumer warpgroups each own 64 keys. In the third, the scheduler (warp 0) finds
+ * tiles and loads K and V, and the loader (warp 1) loads Q and dO (backward_loaders.h). The keepers
+ * (warps 2 and 3) look after dQ's sums in the workspace (backward_sums.h).
  *
- * Shared memory is laid out by backward_layout_of.
+ * Shared memory, which backward_layout_of lays out:
  *
- * Barriers. Records, K and V, Q, dO and dS each have "full" and "empty" ones. A step's word and its
- * rows' statistics arrive with its dO. A step's dQ is made during the next step, so that
- * the consumers can drift apart and one's arithmetic runs under the other's products. */
+ *   kv       KV_PAIRS tiles of K, and as many of V if dS is needed
+ *   q, d_out STAGES steps of each
+ *   ds       DS_BUFFERS steps of dS; at a tile's end they stage dK and dV
+ *   bias     STAGES steps of it, with STAGED_BIAS
+ *   rows     each query's exponent offset and minus delta, for at least two steps
+ *   steps    a ring of words that describe steps
+ *   records  a ring of records that describe tiles
+ *
+ * Barriers, and who ends their phases:
+ *
+ *   record_full    the scheduler       record_empty   every other warp that reads the record
+ *   record_wanted  the loader, when the scheduler should draw its next ticket
+ *   kv_full        TMA                 kv_empty       consumer warps
+ *   d_out_full     TMA                 d_out_empty    consumer warps
+ *   q_full         TMA                 q_empty        consumer warps; both only with SEPARATE_Q
+ *   ds_full        consumer warps      ds_empty       the warps that have made the step's dQ
+ *   dq_turn        a keeper            dq_added       its consumer's warps; both only with ORDERED
+ *   tile_done      consumer warps, for the keeper that counts a unit's tiles
+ *
+ * A step's word and rows arrive with its dO, as do its Q and bias unless SEPARATE_Q. A step's dQ is
+ * made during the next step, so that the consumers can drift apart and one's arithmetic runs under
+ * the other's products. Without dS they take turns at the tensor cores through named barriers. */
 #include "gpu/families/hopper/device/backward_outputs.h"
 #include "gpu/families/hopper/device/backward_scores.h"
 #include "gpu/families/hopper/device/backward_sums.h"
@@ -25,12 +45,28 @@
 #define LATE_DP (HAS_DERIVATIVE || (BIAS_TYPE && !STAGED_BIAS) || MASKS)
 #define DP_FIRST (NEEDS_DS && SEPARATE_Q && !LATE_DP)
 #define D_OUT_FREED_EARLY (DP_FIRST && !WANTS_DV)
-/* dV's first EARLY_STEPS steps run while dS is made. Registers allow no more, since until then P is
- * needed in both its forms. */
+/* dV is DV_STEPS products of 16 queries each, and the first EARLY_STEPS run while dS is made.
+ * Registers allow no more, since until then P is needed in both its forms. */
 #define DV_STEPS (WANTS_DV ? TILE_Q / 16 : 0)
 #define LATE_STEPS (DV_STEPS - EARLY_STEPS)
 #define K_HELD (HELD >= 2)
 #define V_HELD (HELD >= 1 && NEEDS_DS)
+
+RAPT_INLINE void assume_tiling(void) {
+    RAPT_ASSUME(DIM_QK % 16 == 0 && DIM_V % 16 == 0, "a head is whole products of 16 dims");
+    RAPT_ASSUME(TILE_Q == 64 || TILE_Q == 128, "dQ has 64 rows, or 64 for each consumer");
+    RAPT_ASSUME(!(HALVED_ROWS && HALVED_COLUMNS), "dQ is halved in at most one way");
+    RAPT_ASSUME(SUM_DIM >= DIM_QK, "the consumers' columns of dQ cover the head");
+    RAPT_ASSUME(!HALVED_COLUMNS || SHARED_PANEL || DQ_WIDTH % 64 == 0,
+                "each half of dQ starts at a panel of K");
+    RAPT_ASSUME(DS_BUFFERS >= 2, "a step writes dS before the previous step's has been read");
+    RAPT_ASSUME(STAGES + 2 <= BACKWARD_STEP_WORDS, "a step's word lasts through the next step");
+    RAPT_ASSUME(EARLY_STEPS <= DV_STEPS, "the early products are some of dV's");
+    RAPT_ASSUME(!CROWDED || (NEEDS_DS && !LATE_DP), "dP in halves starts with the scores");
+    RAPT_ASSUME((WANTS_DK || !DK_FIRST) && (WANTS_DQ || !ORDERED), "what it orders is wanted");
+    RAPT_ASSUME(CONSUMERS * CONSUMER_REGISTERS + PRODUCER_REGISTERS <= 504,
+                "the warpgroups share the 168 registers that each starts with");
+}
 
 /* What a consumer keeps through a tile. */
 typedef struct key_tile {
@@ -65,7 +101,7 @@ RAPT_INLINE void multiply_along(float (&sum)[COUNT], int consumer, int stationar
     rapt_products_commit();
 }
 
-/* Starts sum += words times a step's queries or dO: `steps` steps of 16 queries, from `first`. */
+/* Starts sum += words times a step's Q or dO: `steps` products of 16 queries, from `first`. */
 #define multiply_across(sum, words, moving, first, steps)                                          \
     rapt_multiply_across<TYPE>(                                                                    \
         sum, (words) + 4 * (first),                                                                \
@@ -118,6 +154,7 @@ RAPT_INLINE void write_ds(const uint32_t *words, int count) {
     }
 }
 
+/* The other consumer's product may read these rows of dS, so they need a proxy fence. */
 RAPT_INLINE void share_ds(int count) {
     rapt_publish_shared();
     rapt_warp_barrier();
@@ -127,6 +164,7 @@ RAPT_INLINE void share_ds(int count) {
 /* Waits for a step, unless it does not `exist`, and reads what its products need first. */
 RAPT_INLINE void open_step(key_tile *tile, int count, bool exists) {
     rapt_ring ring = rapt_ring_at(count, STAGES);
+    /* Protects dO, the rows and the step's word and, unless SEPARATE_Q, Q and the bias. */
     if (exists) rapt_wait(AT.d_out_full + 8 * ring.slot, ring.parity);
     rapt_drops_reads(!exists);
     bool huge = *(const float *)rapt_shared(rows_offset(count)) == RAPT_INFINITY;
@@ -158,12 +196,16 @@ RAPT_INLINE void add_gradients(const backward_arguments *a, key_tile *tile, uint
     int count = tile->step.count;
     int slot = rapt_ring_at(count, STAGES).slot;
     float dq[DQ_WIDTH / 2];
+
+    /* Start the products: the previous step's dQ = dS K, the rest of dV, and dK. */
     if (makes_dq && !DK_FIRST) multiply_dq(dq, tile);
     if (LATE_STEPS)
         multiply_across(tile->dv, p_words, AT.d_out + slot * AT.d_out_bytes, EARLY_STEPS,
                         LATE_STEPS);
     if (WANTS_DK) multiply_across(tile->dk, ds_words, AT.q + slot * AT.q_bytes, 0, TILE_Q / 16);
     if (WANTS_DQ) share_ds(count);
+
+    /* Add the previous step's dQ to its sums. Its wait leaves dV and dK running. */
     if (DK_FIRST) close_step(tile, slot, p_words, ds_words);
     if (makes_dq) {
         if (DK_FIRST) multiply_dq(dq, tile);
@@ -172,6 +214,8 @@ RAPT_INLINE void add_gradients(const backward_arguments *a, key_tile *tile, uint
         free_ds(tile, dq);
         emit_dq(a, tile->record, tile->previous, dq, tile->consumer);
     }
+
+    /* Free this step and open the next. With one stage, the next cannot load until then. */
     if (SEPARATE_Q && !DK_FIRST) close_step(tile, slot, p_words, ds_words);
     open_step(tile, count + 1, !last);
     if (!SEPARATE_Q && !DK_FIRST) close_step(tile, slot, p_words, ds_words);
@@ -188,6 +232,7 @@ RAPT_INLINE void take_step(const backward_arguments *a, key_tile *tile, bool pla
     float s[SCORES], dp[DP_SCORES], derivatives[SCORES];
     uint32_t p_words[SCORES / 2], ds_words[SCORES / 2], kept[TILE_Q / 16];
 
+    /* Start the scores K Q', and dP = V dO' if registers allow. q_full protects Q and the bias. */
     const bool dp_second = NEEDS_DS && !DP_FIRST && !LATE_DP;
     if (!NEEDS_DS) rapt_take_turn(tile->consumer);
     if (DP_FIRST) multiply_dp(dp, tile, d_out);
@@ -197,20 +242,27 @@ RAPT_INLINE void take_step(const backward_arguments *a, key_tile *tile, bool pla
     if (!NEEDS_DS) rapt_pass_turn(tile->consumer, CONSUMERS);
     if (dp_second) multiply_dp(dp, tile, d_out);
     if (DROPOUT) draw_step_dropout(a, at, kept);
+
+    /* Wait for the scores, and turn them into P. An earlier dP has then read all of dO. */
     rapt_products_wait(dp_second ? 1 : 0);
     rapt_pin(s, SCORES);
     if (D_OUT_FREED_EARLY) warp_arrive(AT.d_out_empty + 8 * ring.slot);
-
     shape_scores(a, at, s, derivatives);
     find_probabilities(a, at, s);
+
+    /* Ask early about the buffers of dS, so that the waits below are seldom needed. */
     bool makes_dq = takes_dq(tile->consumer, count - 1) && !(flags & STEP_FIRST);
     bool clear =
         plain && WANTS_DQ && await_ds(count, false, true) & await_ds(count - 1, true, true);
+
+    /* With dP in halves, wait for the first and turn it into dS. */
     if (CROWDED) {
         rapt_products_wait(0);
         find_ds(a, at, ds_words, s, dp, kept, 0);
     }
     /* With a derivative, all of P is packed now, so that `s` can take it on. */
+
+    /* Pack P, and start what is left of dP and the early part of dV = P dO. */
     const int packed_early = HAS_DERIVATIVE ? DV_STEPS : EARLY_STEPS;
     pack_probabilities(p_words, s, kept, 0, packed_early);
     RAPT_UNROLL
@@ -219,12 +271,16 @@ RAPT_INLINE void take_step(const backward_arguments *a, key_tile *tile, bool pla
     if (NEEDS_DS && LATE_DP) multiply_dp(dp, tile, d_out);
     if (EARLY_STEPS) multiply_across(tile->dv, p_words, d_out, 0, EARLY_STEPS);
 
+    /* Wait for dP, which is the last to read V, and make dS = P (dP - delta). */
     if (NEEDS_DS) {
         rapt_products_wait(EARLY_STEPS ? 1 : 0);
         if (!V_HELD && flags & STEP_LAST) free_kv(tile->number, true);
         find_ds(a, at, ds_words, s, dp, kept, SCORES - DP_SCORES);
     }
     pack_probabilities(p_words, s, kept, packed_early, DV_STEPS);
+
+    /* Write dS for dQ. The waits are for the last tile's dK and dV to leave this buffer, for an
+     * earlier dQ to have read it, and for both consumers' rows of the previous step's dS. */
     if (WANTS_DQ) {
         if (flags & STEP_FIRST) reclaim_staging();
         if (__builtin_expect(!clear, !plain)) {
@@ -233,7 +289,8 @@ RAPT_INLINE void take_step(const backward_arguments *a, key_tile *tile, bool pla
         }
         write_ds(ds_words, count);
     }
-    /* Two copies, so that dQ's registers are plainly free in one. */
+
+    /* Add to dV, dK and dQ. Two copies, so that dQ's registers are plainly free in one. */
     if (makes_dq) {
         add_gradients(a, tile, p_words, ds_words, true, flags & STEP_LAST);
     } else {
@@ -263,6 +320,8 @@ RAPT_INLINE void finish_tile(const backward_arguments *a, key_tile *tile, bool h
     bool makes_dq = has_steps && takes_dq(tile->consumer, tile->previous.count);
     float dq[DQ_WIDTH / 2] = {};
     if (WANTS_DQ && dq_waits) rapt_pin(dq, DQ_WIDTH / 2);
+
+    /* Make the last step's dQ, once both consumers have written its dS. That is K's last use. */
     if (makes_dq) {
         await_ds(tile->previous.count, true, false);
         multiply_dq(dq, tile);
@@ -272,6 +331,7 @@ RAPT_INLINE void finish_tile(const backward_arguments *a, key_tile *tile, bool h
     free_kv(tile->number, false);
     if (makes_dq && !dq_waits) emit_last_dq(a, tile, dq);
 
+    /* dK and dV are staged in the buffers of dS, so every dQ must have read those. */
     for (int n = 0; WANTS_DQ && n < DS_BUFFERS; n++) await_ds(tile->step.count + n, false, false);
     float dv_factor = DROPOUT ? rapt_dropout_gain(&a->p) : 1.0f;
     if (WANTS_DV) emit_key_gradient(a, tile->record, true, tile->dv, DIM_V, dv_factor);
@@ -279,6 +339,7 @@ RAPT_INLINE void finish_tile(const backward_arguments *a, key_tile *tile, bool h
     if (makes_dq && dq_waits) emit_last_dq(a, tile, dq);
 }
 
+/* Waits for a tile's K or V, and returns its offset. If `held`, it goes to `words` too. */
 RAPT_INLINE int await_kv(int number, bool values, bool held, uint32_t *words, int dim) {
     rapt_ring ring = kv_buffer(number, values);
     int offset = AT.kv + ring.slot * AT.kv_bytes;
@@ -297,6 +358,7 @@ RAPT_INLINE void consume(const backward_arguments *a, int consumer) {
     /* Without dS to set them apart, the consumers would fall into step. */
     if (!NEEDS_DS && consumer == 1) rapt_pass_turn(consumer, CONSUMERS);
     for (tile.number = 0; (tile.record = await_record(tile.number)); tile.number++) {
+        /* Clear the sums while K and V load. */
         bool has_steps = rapt_uniform(tile.record->steps);
         RAPT_UNROLL
         for (int i = 0; i < DIM_QK / 2; i++) tile.dk[i] = 0.0f;
@@ -306,13 +368,19 @@ RAPT_INLINE void consume(const backward_arguments *a, int consumer) {
         tile.k = await_kv(tile.number, false, K_HELD, tile.k_words, DIM_QK);
         if (NEEDS_DS) tile.v = await_kv(tile.number, true, V_HELD, tile.v_words, DIM_V);
         if (NEEDS_DS && (V_HELD || !has_steps)) free_kv(tile.number, true);
+
+        /* Step through the queries, and write dK and dV. */
         if (has_steps) take_steps(a, &tile);
         finish_tile(a, &tile, has_steps);
+
+        /* Convert this tile's share of an earlier unit's dQ, and report that the tile has ended. */
         if (TIDIES && a->w.lag) tidy_pieces(a, tile.record, consumer);
         free_record(tile.number);
         if (TIDIES)
             warp_arrive(AT.tile_done + 8 * rapt_ring_at(tile.number, BACKWARD_RECORDS).slot);
     }
+
+    /* Balance the named barriers, and keep shared memory until the last stores have read it. */
     if (!NEEDS_DS && consumer == 0) rapt_take_turn(consumer);
     reclaim_staging();
 }
@@ -345,6 +413,7 @@ RAPT_INLINE void set_up(const backward_arguments *a) {
 }
 
 RAPT_INLINE void backward(const backward_arguments *a) {
+    assume_tiling();
     set_up(a);
     /* The launch for dV alone runs beside the previous one, which has waited for their inputs. */
     if (!BESIDE) rapt_await_previous();
@@ -365,6 +434,7 @@ RAPT_INLINE void backward(const backward_arguments *a) {
     } else {
         rapt_take_registers(CONSUMER_REGISTERS);
         consume(a, warp / 4);
+        /* The next launch waits only for this one, which must therefore outlast its neighbour. */
         if (BESIDE) rapt_await_previous();
     }
 }

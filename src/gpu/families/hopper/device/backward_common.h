@@ -80,7 +80,7 @@ RAPT_INLINE backward_record *record_of(int tile) {
     return (backward_record *)rapt_shared(AT.records) + (uint32_t)tile % BACKWARD_RECORDS;
 }
 
-/* Null when the work has run out. */
+/* Waits until the scheduler has written a tile's record. Null when the work has run out. */
 RAPT_INLINE const backward_record *await_record(int tile) {
     rapt_ring ring = rapt_ring_at(tile, BACKWARD_RECORDS);
     rapt_wait(AT.record_full + 8 * ring.slot, ring.parity);
@@ -110,6 +110,7 @@ RAPT_INLINE int unit_tiles(const backward_arguments *a, int unit) {
     return rapt_ceil_div((int)a->p.len_k, TILE_K) * unit_splits(a, unit);
 }
 
+/* Waits until all of a unit's tiles, in whichever blocks, have ended. */
 RAPT_INLINE void await_unit(const backward_arguments *a, int unit) {
     int count = unit_tiles(a, unit);
     for (uint32_t since = 0; rapt_any(rapt_load_acquire(a->w.turns + unit) < count);) {

@@ -1,11 +1,11 @@
-/* Backward's loading warps: one finds tiles and loads K and V, and one loads each step's queries.
- */
+/* Backward's scheduler, which finds tiles and loads K and V, and its loader of queries. */
 #ifndef RAPT_HOPPER_BACKWARD_LOADERS_H
 #define RAPT_HOPPER_BACKWARD_LOADERS_H
 
 #include "gpu/families/hopper/device/backward_common.h"
 #include "gpu/persistent/device/schedule.h"
 
+/* The next ticket is drawn when this many steps are left to load. */
 #define CLAIM_AHEAD 2
 
 /* In order, a tile takes its turn even where a mask hides everything. */
@@ -108,6 +108,7 @@ RAPT_INLINE void load_stationary(int tile, bool values, int dim, const tensor_ma
     rapt_ring ring = kv_buffer(tile, values);
     int barrier = AT.kv_full + 8 * ring.slot;
     rapt_corner corner = key_corner(record_of(tile), axes, 0);
+    /* The consumers' products of an earlier tile may still be reading the buffer. */
     rapt_wait(AT.kv_empty + 8 * ring.slot, ring.parity ^ 1);
     if (!rapt_elect()) return;
     rapt_arrive_expecting(barrier, hopper_tile_bytes(TILE_K, dim, 2));
@@ -122,6 +123,7 @@ RAPT_INLINE void schedule_tiles(const backward_arguments *a) {
     bool draws_first = ORDERED || BESIDE || a->w.lag;
     int ticket = draws_first ? draw_ticket(schedule) : rapt_block();
     for (int tile = 0;; tile++) {
+        /* Describe the ticket's tile, once every warp has freed the record's slot. */
         scheduled_work work = find_work(schedule, &a->p, true, &cursor, ticket);
         rapt_ring ring = rapt_ring_at(tile, BACKWARD_RECORDS);
         backward_record *record = record_of(tile);
@@ -136,15 +138,20 @@ RAPT_INLINE void schedule_tiles(const backward_arguments *a) {
             prefetch_panels(DIM_QK, &a->k, key_corner(record, a->k_axes, 0));
             if (NEEDS_DS) prefetch_panels(DIM_V, &a->v, key_corner(record, a->v_axes, 0));
         }
-        /* That unit has made the sums that this tile converts, and cleared those that it adds to.
-         */
+
+        /* Announce it, but not before the unit that is `lag` behind has ended. That unit has made
+         * the sums that this tile converts, and cleared those that it adds to. */
         int behind = backward_unit(&a->p, work.batch, work.unit) - a->w.lag;
         if (TIDIES && a->w.lag && work.batch >= 0 && behind >= 0) await_unit(a, behind);
         warp_arrive(AT.record_full + 8 * ring.slot);
         rapt_warp_barrier();
         if (work.batch < 0) return;
+
+        /* Load K and V. */
         load_stationary(tile, false, DIM_QK, &a->k, a->k_axes);
         if (NEEDS_DS) load_stationary(tile, true, DIM_V, &a->v, a->v_axes);
+
+        /* Draw the next ticket only as this tile nears its end, which keeps the blocks even. */
         rapt_wait(AT.record_wanted, tile & 1);
         ticket = draws_first ? draw_ticket(schedule) : next_ticket(schedule, ticket);
     }
@@ -161,6 +168,8 @@ RAPT_INLINE void load_step(const backward_arguments *a, const backward_record *r
     rapt_ring ring = rapt_ring_at(count, STAGES);
     int barrier = AT.d_out_full + 8 * ring.slot;
     int q_bytes = AT.q_bytes + AT.bias_bytes;
+
+    /* Load the word, the rows and dO, once the consumers have freed the stage. */
     rapt_wait(AT.d_out_empty + 8 * ring.slot, ring.parity ^ 1);
     if (rapt_elect()) {
         *step_word(count) = *step;
@@ -171,6 +180,8 @@ RAPT_INLINE void load_step(const backward_arguments *a, const backward_record *r
                     query_corner(record, step, a->d_out_axes), barrier, RAPT_EVICT_NORMAL);
         if (SEPARATE_Q) prefetch_panels(DIM_QK, &a->q, query_corner(record, step, a->q_axes));
     }
+
+    /* Load Q and the bias. A single stage of Q is free only when dK's product has read it. */
     if (SEPARATE_Q) {
         barrier = AT.q_full;
         rapt_wait(AT.q_empty, ring.parity ^ 1);
@@ -199,9 +210,13 @@ RAPT_INLINE void load_queries(const backward_arguments *a) {
         if (!steps) warp_arrive(AT.record_wanted);
         for (int taken = 0, n = -1; taken < steps; taken++) {
             if (taken == rapt_max(steps - 1 - CLAIM_AHEAD, 0)) warp_arrive(AT.record_wanted);
+
+            /* Find the next candidate that no mask hides. */
             n = step_from(a, record, n + 1);
             int turn;
             backward_step step = find_step(a, record, n, &turn);
+
+            /* Tell the consumers what is unusual about it, and load it. */
             bool masked = MASKS && mask_kind(a, record, &step) != RAPT_TILE_KEEPS;
             bool edge = masked || !rapt_interval_covers(all, step.first_row, TILE_Q);
             step.flags |= STEP_EDGE * (int)rapt_ballot(rapt_lane() < CONSUMERS && edge);

@@ -11,21 +11,21 @@ RAPT_INLINE int group_thread(void) {
 /* Sums lie in the workspace in register order. */
 RAPT_INLINE void put_sum(void *to, const float *sum, int count) {
     RAPT_UNROLL
-    for (int unit = 0; unit < count / 4; unit++) {
+    for (int quad = 0; quad < count / 4; quad++) {
         rapt_bytes16 four;
         RAPT_UNROLL
-        for (int n = 0; n < 4; n++) four.word[n] = rapt_float_bits(sum[4 * unit + n]);
-        ((rapt_bytes16 *)to + group_thread())[unit * RAPT_GROUP_THREADS] = four;
+        for (int n = 0; n < 4; n++) four.word[n] = rapt_float_bits(sum[4 * quad + n]);
+        ((rapt_bytes16 *)to + group_thread())[quad * RAPT_GROUP_THREADS] = four;
     }
 }
 
-/* `from` is this thread's first unit of a sum that other blocks have written. */
+/* `from` is this thread's first quad of a sum that other blocks have written. */
 RAPT_INLINE void add_sum(float *sum, const rapt_bytes16 *from, int count) {
     RAPT_UNROLL
-    for (int unit = 0; unit < count / 4; unit++) {
-        rapt_bytes16 four = rapt_load_fresh16(from + unit * RAPT_GROUP_THREADS);
+    for (int quad = 0; quad < count / 4; quad++) {
+        rapt_bytes16 four = rapt_load_fresh16(from + quad * RAPT_GROUP_THREADS);
         RAPT_UNROLL
-        for (int n = 0; n < 4; n++) sum[4 * unit + n] += rapt_bits_float(four.word[n]);
+        for (int n = 0; n < 4; n++) sum[4 * quad + n] += rapt_bits_float(four.word[n]);
     }
 }
 
@@ -35,6 +35,7 @@ typedef struct dq_run {
     int consumer, column, width;
 } dq_run;
 
+/* In order, the last tile adds the others' sums to its own, and writes d_q itself. */
 RAPT_INLINE void close_dq(const backward_arguments *a, const backward_record *record,
                           const backward_step *step, dq_run run, int flags) {
     const rapt_problem *p = &a->p;
@@ -55,6 +56,7 @@ typedef struct step_name {
     int count, flags, sum_entry;
 } step_name;
 
+/* Protects the step's sums in the workspace, until the earlier tiles have added to them. */
 RAPT_INLINE void await_dq_turn(step_name step, int consumer) {
     if (ORDERED) rapt_wait(AT.dq_turn + 8 * consumer, dq_parity(step.count));
 }
@@ -68,8 +70,8 @@ RAPT_INLINE void emit_run(const backward_arguments *a, const backward_record *re
     } else {
         float *to = query_sum(a, step.sum_entry, run.consumer, run.column) + 4 * group_thread();
         RAPT_UNROLL
-        for (int unit = 0; unit < run.width / 8; unit++) {
-            rapt_atomic_add4(to + 4 * RAPT_GROUP_THREADS * unit, run.sum + 4 * unit);
+        for (int quad = 0; quad < run.width / 8; quad++) {
+            rapt_atomic_add4(to + 4 * RAPT_GROUP_THREADS * quad, run.sum + 4 * quad);
         }
     }
 }
@@ -115,6 +117,7 @@ RAPT_INLINE void emit_key_gradient(const backward_arguments *a, const backward_r
     int staging = AT.ds + warp * HOPPER_WARP_ROWS * RAPT_PANEL_BYTES;
     RAPT_UNROLL
     for (int column = 0; column < dim; column += width) {
+        /* The warp's previous store may still be reading these rows. */
         reclaim_staging();
         corner.at[0] = column;
         store_staged(sum + column / 2, rapt_min(dim - column, width), TYPE, staging, TILE_K,

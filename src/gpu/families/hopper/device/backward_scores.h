@@ -26,10 +26,10 @@ RAPT_INLINE score_place place_of(step_place at) {
 
 /* One of a step's arrays of rows: x[i] gets the value for the query of register i. */
 RAPT_INLINE void read_row_values(float x[SCORES], int offset) {
-    const rapt_bytes16 *units = (const rapt_bytes16 *)rapt_shared(offset) + (rapt_lane() & 3);
+    const rapt_bytes16 *quads = (const rapt_bytes16 *)rapt_shared(offset) + (rapt_lane() & 3);
     RAPT_UNROLL
     for (int block = 0; block < TILE_Q / 16; block++) {
-        rapt_bytes16 four = units[4 * block];
+        rapt_bytes16 four = quads[4 * block];
         RAPT_UNROLL
         for (int i = 0; i < 8; i++)
             x[8 * block + i] = rapt_bits_float(four.word[(i >> 1 & 2) | (i & 1)]);
@@ -46,7 +46,8 @@ RAPT_INLINE void shape_scores(const backward_arguments *a, step_place at, float 
 
 /* The exponents of a block in which some score is huge. Each lane fetches one query's statistics.
  */
-RAPT_INLINE void exact_exponents(const backward_arguments *a, step_place at, float *s, float unit) {
+RAPT_INLINE void exact_exponents(const backward_arguments *a, step_place at, float *s,
+                                 float scale) {
     const int scores = RAPT_LANES / 2;
     const backward_record *record = at.record;
     const backward_step *step = step_word(at.count);
@@ -61,7 +62,7 @@ RAPT_INLINE void exact_exponents(const backward_arguments *a, step_place at, flo
             int owner = rapt_sum_column(i) + 2 * (lane & 3);
             rapt_row_stats stats = {rapt_shuffle_float(own.reference, owner),
                                     rapt_shuffle_float(own.log_sum, owner)};
-            float score = rapt_rounded_product(s[first + i], unit);
+            float score = rapt_rounded_product(s[first + i], scale);
             s[first + i] = RAPT_LOG2E * rapt_log_probability(score, stats);
             /* Else all the shuffles come first, and registers run out. */
             if (i % 4 == 3) rapt_pin(s + first + i - 3, 4);
@@ -70,14 +71,14 @@ RAPT_INLINE void exact_exponents(const backward_arguments *a, step_place at, flo
 }
 
 RAPT_INLINE void find_probabilities(const backward_arguments *a, step_place at, float *s) {
-    float unit = score_unit(&a->p, a->p.scale);
+    float scale = score_unit(&a->p, a->p.scale);
     if (__builtin_expect(at.flags & STEP_HUGE, 0)) {
-        exact_exponents(a, at, s, unit);
+        exact_exponents(a, at, s, scale);
     } else {
         float offsets[SCORES];
         read_row_values(offsets, rows_offset(at.count));
         RAPT_UNROLL
-        for (int i = 0; i < SCORES; i++) s[i] = rapt_fma(s[i], unit * RAPT_LOG2E, offsets[i]);
+        for (int i = 0; i < SCORES; i++) s[i] = rapt_fma(s[i], scale * RAPT_LOG2E, offsets[i]);
     }
     if (at.flags & STEP_EDGE << at.consumer) {
         score_place place = place_of(at);
@@ -95,7 +96,7 @@ RAPT_INLINE void draw_step_dropout(const backward_arguments *a, step_place at, u
                  at.record->query_position + place.column);
 }
 
-/* Makes dV's operand for its steps from `first` to `end`. */
+/* Makes dV's operand for its products from `first` to `end`. */
 RAPT_INLINE void pack_probabilities(uint32_t *words, const float *s, const uint32_t *kept,
                                     int first, int end) {
     RAPT_UNROLL

@@ -23,14 +23,17 @@ RAPT_INLINE bool turn_has_come(dq_turn next) {
  * the next one is asked for early, and given before the slow release if it has come. */
 RAPT_INLINE void change_turns(dq_turn held, dq_turn next, int consumer) {
     bool given = turn_has_come(next);
+    /* The release below must follow the additions of all the consumer's warps. */
     if (held.turns) rapt_wait(AT.dq_added + 8 * consumer, held.parity);
     if (given) warp_arrive(AT.dq_turn + 8 * consumer);
     if (held.turns && !held.closes && rapt_elect()) rapt_increment_release(held.turns);
     if (given || !next.turns) return;
+    /* Wait for the tile before this one, in some other block, to release the sums. */
     for (uint32_t since = 0; !turn_has_come(next);) rapt_trap_if_stuck(&since);
     warp_arrive(AT.dq_turn + 8 * consumer);
 }
 
+/* For a keeper, which walks through the same steps as its consumer. */
 RAPT_INLINE void keep_turns(const backward_arguments *a, int consumer) {
     int count = 0;
     for (int tile = 0; const backward_record *record = await_record(tile); tile++) {
@@ -92,10 +95,10 @@ RAPT_INLINE void tidy_pieces(const backward_arguments *a, const backward_record 
     for (uint32_t n = share.first; n < share.pieces; n += share.stride) {
         int head = share.kv_head * rapt_group_size(p) + n / share.head_pieces;
         int row = n % share.head_pieces * HOPPER_GROUP_ROWS;
-        rapt_bytes16 *units = piece_sums(a, &share, n) + group_thread();
+        rapt_bytes16 *quads = piece_sums(a, &share, n) + group_thread();
         RAPT_NO_UNROLL
         for (int column = 0; column < SUM_DIM; column += columns) {
-            rapt_bytes16 *at = units + column / 8 * RAPT_GROUP_THREADS;
+            rapt_bytes16 *at = quads + column / 8 * RAPT_GROUP_THREADS;
             if (share.converts) {
                 float sum[columns / 2] = {};
                 add_sum(sum, at, columns / 2);
@@ -104,17 +107,18 @@ RAPT_INLINE void tidy_pieces(const backward_arguments *a, const backward_record 
                            (int)p->len_q - row, (int)p->dim_qk - column);
             }
             RAPT_UNROLL
-            for (int unit = 0; unit < columns / 8; unit++)
-                at[unit * RAPT_GROUP_THREADS] = rapt_bytes16{};
+            for (int quad = 0; quad < columns / 8; quad++)
+                at[quad * RAPT_GROUP_THREADS] = rapt_bytes16{};
         }
     }
 }
 
-/* For the two spare warps. One counts the tiles that end; both must free the records. */
+/* For the two keepers. One counts the tiles that end; both must free the records. */
 RAPT_INLINE void watch_tiles(const backward_arguments *a, bool counts) {
     for (int tile = 0; const backward_record *record = await_record(tile); tile++) {
         rapt_ring ring = rapt_ring_at(tile, BACKWARD_RECORDS);
-        /* Even with no lag: a barrier must be waited on before its next phase. */
+        /* The release must follow all the tile's additions and tidying. Even with no lag, a barrier
+         * must be waited on before its next phase. */
         if (counts) rapt_wait(AT.tile_done + 8 * ring.slot, ring.parity);
         if (counts && a->w.lag) {
             int unit = backward_unit(&a->p, record->batch, record->kv_head);

@@ -5,7 +5,14 @@
  * in a fixed order, it makes the scores and dP again and adds dS up in registers.
  *
  * Warp roles. Two consumer warpgroups each own 64 queries. In the third, warp 0 loads the operands
- * a panel at a time, so that any head dim fits, and warp 1 loads the bias. */
+ * a panel at a time, so that any head dim fits, and warp 1 loads the bias.
+ *
+ * Shared memory (bias_gradient_arguments.h) is a ring of BIAS_STAGES stages, each a panel of Q and
+ * of K or a panel of dO and of V, and then a ring of BIAS_BUFFERS tiles of the bias.
+ *
+ * Barriers. Each stage and each tile of the bias has a "full" one that TMA completes, and an
+ * "empty" one that counts consumer warps. Nothing describes a step to the consumers: they and the
+ * loaders work out the same steps, and skip the same hidden ones. */
 #include "gpu/families/hopper/device/bias_gradient_arguments.h"
 #include "gpu/families/hopper/device/scores.h"
 
@@ -58,6 +65,7 @@ RAPT_INLINE void load_operands(rapt_ring *ring, int dim, const tensor_map *row_m
         int barrier = BIAS_AT_STAGE_FULL + 8 * ring->slot;
         int to = ring->slot * BIAS_STAGE_BYTES;
         rows.at[0] = keys.at[0] = column;
+        /* The consumers' products of an earlier panel may still be reading the stage. */
         rapt_wait(BIAS_AT_STAGE_EMPTY + 8 * ring->slot, ring->parity ^ 1);
         if (rapt_elect()) {
             rapt_arrive_expecting(barrier, BIAS_STAGE_BYTES);
@@ -97,6 +105,7 @@ RAPT_INLINE void load_biases(const bias_gradient_arguments *a) {
         rapt_corner corner = token_corner(a->bias_axes, at.batch, at.head, at.first_row,
                                           (int)a->p.len_q - at.first_row);
         corner.at[0] = at.first_key;
+        /* Every step of an earlier tile reads this buffer. */
         rapt_wait(BIAS_AT_TILE_EMPTY + 8 * ring.slot, ring.parity ^ 1);
         if (rapt_elect()) {
             rapt_arrive_expecting(barrier, BIAS_TILE_BYTES);
@@ -116,6 +125,7 @@ RAPT_INLINE void multiply_panels(float (&sum)[SCORES], rapt_ring *ring, int cons
                                  bool follows) {
     RAPT_UNROLL
     for (int column = 0; column < dim; column += PANEL_COLUMNS) {
+        /* Start this panel's product, once it has loaded. */
         int stage = ring->slot * BIAS_STAGE_BYTES;
         rapt_wait(BIAS_AT_STAGE_FULL + 8 * ring->slot, ring->parity);
         rapt_operand rows =
@@ -129,6 +139,8 @@ RAPT_INLINE void multiply_panels(float (&sum)[SCORES], rapt_ring *ring, int cons
         }
         rapt_products_commit();
         rapt_ring_advance(ring, BIAS_STAGES);
+
+        /* Wait for the previous panel's product, and free its stage. */
         if (!column && !follows) continue;
         rapt_products_wait(1);
         free_last_stage(*ring, 2);
@@ -180,12 +192,16 @@ RAPT_INLINE void add_step(const bias_gradient_arguments *a, bias_step step, rapt
                       step.batch,
                       0,
                       0};
+
+    /* Skip a hidden step, as the loader does. */
     int kind = rapt_uniform(kind_of(a, &at.band, step));
     if (!(kind & RAPT_TILE_KEEPS)) return;
     bool edge =
         rapt_uniform(kind != RAPT_TILE_KEEPS || first_row + HOPPER_GROUP_ROWS > at.band.rows ||
                      !rapt_interval_covers(rapt_band_all(&at.band, first_row, HOPPER_GROUP_ROWS),
                                            at.column, BIAS_TILE));
+
+    /* Fetch the rows' terms and draw dropout, before any product is running. */
     float offsets[2], minus_delta[2];
     RAPT_UNROLL
     for (int half = 0; half < 2; half++) {
@@ -200,10 +216,13 @@ RAPT_INLINE void add_step(const bias_gradient_arguments *a, bias_step step, rapt
                      rapt_query_span(p, step.batch).position + row, at.band.origin + at.column);
     }
 
+    /* Make the scores and start dP. The waits among dP's panels cover the scores. */
     float s[SCORES], dp[SCORES];
     multiply_panels(s, ring, consumer, DIM_QK, false);
     multiply_panels(dp, ring, consumer, DIM_V, true);
     rapt_pin(s, SCORES);
+
+    /* Turn the scores into P, while dP's last panel runs. */
     take_steps(s, NULL, SCORES, p, p->scale, &at, bias, BIAS_TILE);
     find_exponents(a, &at, s, offsets);
     if (edge) {
@@ -216,6 +235,7 @@ RAPT_INLINE void add_step(const bias_gradient_arguments *a, bias_step step, rapt
     RAPT_UNROLL
     for (int i = 0; i < SCORES; i++) s[i] = rapt_exp2(s[i]);
 
+    /* Wait for dP, and add dS = P (dP - delta) to the tile. */
     float gain = DROPOUT ? rapt_dropout_gain(p) : 1.0f;
     rapt_products_wait(0);
     rapt_pin(dp, SCORES);
@@ -232,12 +252,16 @@ RAPT_INLINE void consume(const bias_gradient_arguments *a, int consumer) {
     for (int tile = rapt_block(); tile < a->tiles; tile += rapt_block_count()) {
         bias_step corner = tile_corner(a, tile);
         float total[SCORES] = {};
+
+        /* Add up the steps, which all read the same tile of the bias. */
         rapt_wait(BIAS_AT_TILE_FULL + 8 * buffers.slot, buffers.parity);
         RAPT_NO_UNROLL
         for (int n = 0; n < a->summed_batch * a->summed_heads; n++) {
             add_step(a, step_of(a, corner, n), &stages, consumer,
                      BIAS_AT_TILES + buffers.slot * BIAS_TILE_BYTES, total);
         }
+
+        /* Free that once every lane has read it, and write dBias. */
         rapt_warp_barrier();
         warp_arrive(BIAS_AT_TILE_EMPTY + 8 * buffers.slot);
         rapt_ring_advance(&buffers, BIAS_BUFFERS);
@@ -249,6 +273,11 @@ RAPT_INLINE void consume(const bias_gradient_arguments *a, int consumer) {
 }
 
 RAPT_INLINE void bias_gradient(const bias_gradient_arguments *a) {
+    RAPT_ASSUME(DIM_QK % 16 == 0 && DIM_V % 16 == 0, "a head is whole products of 16 dims");
+    RAPT_ASSUME(STAGED_BIAS && (BIAS_TYPE == RAPT_F16 || BIAS_TYPE == RAPT_BF16),
+                "the bias is staged, in 16 bits");
+    RAPT_ASSUME(ENTRY_ROWS % 16 == 0, "backward_row_index keeps a row within its entry");
+    RAPT_ASSUME(BIAS_STAGES >= 2, "a stage is freed only after the next one has loaded");
     rapt_mbarriers_init(BIAS_AT_STAGE_FULL, BIAS_STAGES, 1);
     rapt_mbarriers_init(BIAS_AT_STAGE_EMPTY, BIAS_STAGES, 4 * BIAS_CONSUMERS);
     rapt_mbarriers_init(BIAS_AT_TILE_FULL, BIAS_BUFFERS, 1);

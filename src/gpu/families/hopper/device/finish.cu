@@ -32,19 +32,19 @@ RAPT_INLINE void finish(const finish_arguments *a) {
                         ? backward_part_entry(p, a->first_unit, batch, head, span.start, block)
                         : backward_sum_entry(&a->w, p, batch, head, first_group / groups, block);
     int64_t piece = entry * groups + group % groups;
-    int part_units = a->sum_dim / 8 * FINISH_THREADS;
-    const rapt_bytes16 *units =
-        (const rapt_bytes16 *)a->sums + piece * a->parts * part_units + rapt_thread();
+    int part_quads = a->sum_dim / 8 * FINISH_THREADS;
+    const rapt_bytes16 *quads =
+        (const rapt_bytes16 *)a->sums + piece * a->parts * part_quads + rapt_thread();
     for (int column = 0; column < a->dim; column += COLUMNS) {
         float sum[COLUMNS / 2] = {};
         RAPT_NO_UNROLL
         for (int part = 0; part < a->parts; part++) {
             RAPT_UNROLL
-            for (int unit = 0; unit < COLUMNS / 8; unit++) {
-                int at = rapt_min(column + 8 * unit, a->dim - 8) / 8 * FINISH_THREADS;
-                rapt_bytes16 four = rapt_load_fresh16(units + part * part_units + at);
+            for (int quad = 0; quad < COLUMNS / 8; quad++) {
+                int at = rapt_min(column + 8 * quad, a->dim - 8) / 8 * FINISH_THREADS;
+                rapt_bytes16 four = rapt_load_fresh16(quads + part * part_quads + at);
                 RAPT_UNROLL
-                for (int n = 0; n < 4; n++) sum[4 * unit + n] += rapt_bits_float(four.word[n]);
+                for (int n = 0; n < 4; n++) sum[4 * quad + n] += rapt_bits_float(four.word[n]);
             }
         }
         store_rows(sum, COLUMNS, a->factor, &a->to, TYPE,

@@ -38,12 +38,13 @@ RAPT_INLINE float partial_dot(const rapt_problem *p, int batch, int token, int h
     return dot;
 }
 
-RAPT_INLINE void zero_units(void *to, int first, int count, int stride) {
-    for (int unit = first; unit < count; unit += stride)
-        ((rapt_bytes16 *)to)[unit] = rapt_bytes16{};
+RAPT_INLINE void zero_quads(void *to, int first, int count, int stride) {
+    for (int quad = first; quad < count; quad += stride)
+        ((rapt_bytes16 *)to)[quad] = rapt_bytes16{};
 }
 
 RAPT_INLINE void prepare(const prepare_arguments *a) {
+    RAPT_ASSUME(PREPARE_ROW_THREADS == 4 && DIM_V % 32 == 0, "four lanes take 32 dims at a time");
     const rapt_problem *p = &a->p;
     rapt_await_previous();
     rapt_release_next();
@@ -63,18 +64,21 @@ RAPT_INLINE void prepare(const prepare_arguments *a) {
                                                               queries.start, TILE_Q));
     if (first_row < 0 || first_row >= queries.length) return;
 
+    /* Start the row's loads. */
     int row = rapt_thread() / 4;
     bool exists = first_row + row < queries.length;
     int token = queries.start + (exists ? first_row + row : first_row);
     rapt_row_stats stats = rapt_saved_row(p, batch, token, head);
     float dot = partial_dot(p, batch, token, head);
 
+    /* Clear dQ's sums. In order there are none to clear, but a block that sees no key needs its
+     * d_q. */
     if (a->w.ordered) {
         rapt_band band = rapt_band_of(p, queries, rapt_key_span(p, batch));
         rapt_interval tiles = rapt_band_tiles(&band, first_row, TILE_Q, BACKWARD_TILE_K);
         if (tiles.end <= tiles.begin && exists) {
             int size = rapt_type_size(p->d_q.type);
-            zero_units((char *)p->d_q.data + size * rapt_row_offset(&p->d_q, batch, token, head),
+            zero_quads((char *)p->d_q.data + size * rapt_row_offset(&p->d_q, batch, token, head),
                        rapt_lane() & 3, (int)p->dim_qk * size / 16, 4);
         }
     } else if (a->w.query_sums &&
@@ -82,9 +86,10 @@ RAPT_INLINE void prepare(const prepare_arguments *a) {
         int floats = TILE_Q * a->w.query_sum_dim;
         int own = first_row / TILE_Q;
         int64_t sums = backward_sum_entry(&a->w, p, batch, head, block - own, own);
-        zero_units(a->w.query_sums + sums * floats, rapt_thread(), floats / 4, THREADS);
+        zero_quads(a->w.query_sums + sums * floats, rapt_thread(), floats / 4, THREADS);
     }
 
+    /* Write the rows for backward. One huge score marks the whole block. */
     float delta = rapt_row_delta(p, batch, token, head, rapt_lanes_sum(dot, 4));
     bool empty = !exists || stats.reference == RAPT_INFINITY;
     bool huge = __syncthreads_or(!empty && rapt_abs(stats.reference) > RAPT_HUGE_SCORE);
