@@ -202,6 +202,10 @@ typedef struct rapt_problem {
      * row is for key Sk - Sq + n. It hides no earlier key, and none from n = draft_width on. */
     rapt_tensor draft_mask; /* (batch, query token, -, draft_width) RAPT_BOOL; true keeps */
     int64_t draft_width;    /* at least len_q, unless the queries have offsets or lengths */
+
+    /* (batch, token, KV head, -) fp32, laid out in entries or pages as k is: a further factor for
+     * each row of an fp8 k and v, such as rapt_store writes. Give both or neither; forward only. */
+    rapt_tensor k_token_descale, v_token_descale;
 } rapt_problem;
 
 /* Calls task(data, i) once for each i in [0, count), on any threads and in any order, and returns
@@ -251,6 +255,10 @@ typedef struct rapt_store_problem {
     int64_t dim_v;                    /* with v */
     rapt_tensor k_descale, v_descale; /* (-, -, head, -) fp32: an fp8 cache stores x / descale */
     uint32_t *faults;
+
+    /* (page, token, head, -) fp32 outputs, for an fp8 cache. Each row is also divided by the factor
+     * that makes its largest magnitude the type's largest, and the factor is written here. */
+    rapt_tensor k_token_descale, v_token_descale;
 } rapt_store_problem;
 
 typedef struct rapt_device_info {

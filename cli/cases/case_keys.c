@@ -89,6 +89,7 @@ static const case_key keys[] = {
     {"d_out_type", CHOICE, AT(d_out_type), types, "(default: dtype)"},
     {"grad_type", CHOICE, AT(grad_type), types, "(default: each input's)"},
     {"descale", AXES, AT(descale), NULL, "factors for each fp8 tensor: 1, H or BxH"},
+    {"token_descale", SWITCH, AT(token_descale), switches, "a factor for each cached fp8 token"},
     {"page", COUNT, AT(page), NULL, "page size of a paged cache, with pages shuffled"},
     {"cache_index", SWITCH, AT(cache_index), switches, "shuffle the cache's entries"},
     {"append", COUNT, AT(append), NULL, "new keys to append"},

@@ -142,6 +142,8 @@ static void add_arrays(workload *w) {
     add(w, T_DRAFT_MASK, RAPT_BOOL, c->drafts ? ALL_AXES & ~AXIS_HEAD : 0);
     add(w, T_QV, c->dtype, whole_if(c->qv));
 
+    add(w, T_K_TOKEN_DESCALE, RAPT_F32, whole_if(c->token_descale));
+    add(w, T_V_TOKEN_DESCALE, RAPT_F32, whole_if(c->token_descale));
     add(w, T_K_NEW, c->dtype, whole_if(c->append));
     add(w, T_V_NEW, c->dtype, whole_if(c->append));
     for (tensor_id id = T_ROTARY_COS; c->rotary && id <= T_ROTARY_SIN; id++) {

@@ -39,7 +39,8 @@ static void draw_values(void *data, int64_t begin, int64_t end) {
 static const int32_t *owners_of(const workload *w, tensor_id id) {
     if (id == T_Q || id == T_QV || id == T_D_OUT || id == T_D_LSE) return w->query_owners;
     if (id == T_K_NEW || id == T_V_NEW) return w->added_owners;
-    return id == T_K || id == T_V ? w->key_owners : NULL;
+    bool by_key = id == T_K || id == T_V || id == T_K_TOKEN_DESCALE || id == T_V_TOKEN_DESCALE;
+    return by_key ? w->key_owners : NULL;
 }
 
 static void store_rows(void *data, int64_t begin, int64_t end) {

@@ -53,6 +53,7 @@ static const char builtin_cases[] =
     "paged-prefill|decode|bf16|-|4|2|-|768|128|causal|page=256 lens_q=150/1 lengths_k=700/20\n"
     "append|decode|bf16|2|4|2|3|500|128|causal|append=3 lengths_k=400/0 rotary=64 cache_index\n"
     "fp8-cache|decode|bf16|2|8|2|1|900|128|none|kv_type=e4m3 descale=H\n"
+    "token-descales|decode|fp16|2|8|2|2|896|128|causal|kv_type=e4m3 token_descale page=16\n"
     "latent|decode|bf16|2|16|1|1|600|576|none|dim_v=512 v_in_k page=64\n";
 
 static const char check_help[] =

@@ -74,6 +74,14 @@ static double descale(const oracle *o, tensor_id id, int64_t b, int64_t kv_head)
     return input_value(&o->w->arrays[T_Q_DESCALE + id], b, 0, kv_head, 0, 1);
 }
 
+/* With that of the key's own token. */
+static double key_descale(const oracle *o, tensor_id id, const query *q, int64_t column) {
+    int64_t at[2];
+    key_place(o->w, q->s, q->s->keys.start + column, at);
+    const array *tokens = &o->w->arrays[T_K_TOKEN_DESCALE + id - T_K];
+    return descale(o, id, q->b, q->kv_head) * input_value(tokens, at[0], at[1], q->kv_head, 0, 1);
+}
+
 static void rotate(const oracle *o, int64_t b, int64_t index, const float *x, float *rotated) {
     const attention_case *c = o->w->c;
     const sequence *s = &o->w->sequences[b];
@@ -172,8 +180,8 @@ static bool score(const oracle *o, const query *q, int64_t column, pair *p) {
     *p = (pair){key_row(o, T_K, q->b, column, q->kv_head),
                 key_row(o, T_V, q->b, column, q->kv_head), .cap_derivative = 1, .gain = 1};
     double energy = 0;
-    double s = dot(q->q, p->k, c->dim_qk, &energy) * descale(o, T_K, q->b, q->kv_head);
-    if (q->qv) s += dot(q->qv, p->v, c->dim_v, &energy) * descale(o, T_V, q->b, q->kv_head);
+    double s = dot(q->q, p->k, c->dim_qk, &energy) * key_descale(o, T_K, q, column);
+    if (q->qv) s += dot(q->qv, p->v, c->dim_v, &energy) * key_descale(o, T_V, q, column);
     s *= q->scale;
     p->noise = o->dot_rounding * (fabs(q->scale) * sqrt(energy) + fabs(s));
     if (c->softcap > 0) {
@@ -259,11 +267,11 @@ static void forward_row(const oracle *o, int64_t sample, query *q, pair *pairs, 
     expect_lse(o, sample, lse, lse_noise + o->prob_rounding / 32);
 
     double *out = slot(o, T_OUT, sample, false), *variances = slot(o, T_OUT, sample, true);
-    double v_scale = descale(o, T_V, q->b, q->kv_head), sum_variance = square(summing);
+    double sum_variance = square(summing);
     for (int64_t j = 0; j < q->seen.length; j++) {
         const pair *p = &pairs[j];
         if (!p->v) continue;
-        double prob = p->prob / sum;
+        double prob = p->prob / sum, v_scale = key_descale(o, T_V, q, q->seen.start + j);
         double noise = prob * (o->prob_rounding + p->noise + summing) + o->prob_floor / sum;
         add_term(out, variances, p->v, c->dim_v, prob * p->gain * v_scale,
                  noise * p->gain * v_scale);

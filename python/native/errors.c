@@ -81,6 +81,7 @@ static const struct {
     {".stride[3]", "'s last stride"},
     {"context.threads", "threads"},
     {"context.workspace_size", "workspace's size in bytes"},
+    {"rapt_store", "rapt.store"},
     {"dim_k", "k's head dim"},
     {"part_out", "outs"},
     {"part_lse", "lses"},

@@ -2,13 +2,23 @@
 #include "native.h"
 
 /* The arguments. A value's comes right after the key's. */
-enum { ROWS = 0, CACHES = 2, SLOTS = 4, DESCALES = 5, FAULTS = 7, THREADS, ARGUMENTS };
+enum {
+    ROWS = 0,
+    CACHES = 2,
+    SLOTS = 4,
+    DESCALES = 5,
+    TOKEN_DESCALES = 7,
+    FAULTS = 9,
+    THREADS,
+    ARGUMENTS
+};
 
-static const char *const names[THREADS] = {"k",     "v",         "k_cache",   "v_cache",
-                                           "slots", "k_descale", "v_descale", "faults"};
+static const char *const names[THREADS] = {
+    "k",         "v",         "k_cache",         "v_cache",         "slots",
+    "k_descale", "v_descale", "k_token_descale", "v_token_descale", "faults"};
 
 static bool is_written(int n) {
-    return n == CACHES || n == CACHES + 1 || n == FAULTS;
+    return n == CACHES || n == CACHES + 1 || n >= TOKEN_DESCALES;
 }
 
 static bool measure(const array *a, rapt_store_problem *p) {
@@ -41,9 +51,13 @@ static bool bind_half(const array *a, bool values, bool paged, rapt_store_proble
     const layout pages = {4, {p->page_count, p->page_size, p->heads, dim}, {0, 1, 2, 3}, false};
     const layout slots = {3, {p->page_count, p->heads, dim}, {0, 2, 3}, false};
     const layout heads = {1, {p->heads}, {2}, true};
+    layout token_heads = paged ? pages : slots;
+    token_heads.axes--;
     return bind(&a[ROWS], &rows, values ? &p->v : &p->k) &&
            bind(&a[CACHES], paged ? &pages : &slots, values ? &p->v_cache : &p->k_cache) &&
-           bind(&a[DESCALES], &heads, values ? &p->v_descale : &p->k_descale);
+           bind(&a[DESCALES], &heads, values ? &p->v_descale : &p->k_descale) &&
+           bind(&a[TOKEN_DESCALES], &token_heads,
+                values ? &p->v_token_descale : &p->k_token_descale);
 }
 
 static bool bind_words(const array *a, rapt_store_problem *p) {

@@ -35,7 +35,8 @@ def attention(
     Returns `out`, or a tuple of `out` and the results asked for. docs/python.md lists the options:
 
     masks      causal, align, window, chunk, mask, block_mask, block_size, draft_mask
-    scores     scale, softcap, bias, alibi_slopes, sinks, qv, q_descale, k_descale, v_descale
+    scores     scale, softcap, bias, alibi_slopes, sinks, qv, q_descale, k_descale, v_descale,
+               k_token_descale, v_token_descale
     dropout    dropout, seed, offset, first_batch, first_head
     sequences  q_ or k_ with offsets, starts, lengths, length_sums, position or positions;
                max_q_length, max_k_length

@@ -14,15 +14,20 @@ def store(
     *,
     k_descale: Array = None,
     v_descale: Array = None,
+    k_token_descale: Array = None,
+    v_token_descale: Array = None,
     faults: Array = None,
     threads: int | None = None,
 ) -> None:
     """Write token i of `k` and `v`, (tokens, heads, dim), to slot `slots[i]` of the caches.
 
     A cache is (pages, page size, heads, dim) or (slots, heads, dim). A slot of -1 skips its token.
-    An fp8 cache stores the values divided by its descale. `v` and `v_cache` may both be None.
+    An fp8 cache stores the values divided by its descale. Given a token descale, which is shaped as
+    the cache without its last axis, each row is scaled to fill fp8's range, and its factor is
+    written there. `v` and `v_cache` may both be None.
     """
     run = _native.store
     if hasattr(k, "requires_grad"):
         run = rapt.torch._store.store  # type: ignore[attr-defined]
-    run(k, v, k_cache, v_cache, slots, k_descale, v_descale, faults, threads)
+    descales = k_descale, v_descale, k_token_descale, v_token_descale
+    run(k, v, k_cache, v_cache, slots, *descales, faults, threads)

@@ -41,6 +41,7 @@ RAPT_INLINE rapt_status check_alignment(const char *name, const void *array, siz
 }
 
 /* Every call comes through here, so the rows become straight code and not a table to walk. */
+/* NOLINTNEXTLINE(readability-function-size) */
 rapt_status rapt_fields_check(const rapt_problem *p, rapt_pass pass) {
     rapt_features off = ~rapt_features_of(p);
     uint64_t unknown = p->flags;

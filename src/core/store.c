@@ -5,10 +5,24 @@
 
 /* The keys' tensors or the values', with their names. */
 typedef struct half {
-    const rapt_tensor *rows, *cache, *descale;
-    const char *rows_name, *cache_name, *descale_name;
+    const rapt_tensor *rows, *cache, *descale, *token_descale;
+    const char *rows_name, *cache_name, *descale_name, *token_descale_name;
     int64_t dim;
 } half;
+
+static bool is_set(const rapt_tensor *t) {
+    return t->type || t->data;
+}
+
+static rapt_status check_descale(const half *h, const rapt_tensor *t,
+                                 const rapt_tensor_rule *rule) {
+    if (!is_set(t)) return RAPT_OK;
+    RAPT_REQUIRE(rapt_is_fp8(h->cache->type), "%s needs an fp8 %s", rule->name, h->cache_name);
+    RAPT_REQUIRE(!rapt_is_fp8(h->rows->type),
+                 "%s is set, but %s is already fp8, and is stored as it is", rule->name,
+                 h->rows_name);
+    return rapt_tensor_check(t, rule, RAPT_RUNNING);
+}
 
 static rapt_status check_half(const rapt_store_problem *p, const half *h) {
     bool narrow = rapt_is_fp8(h->cache->type);
@@ -22,14 +36,12 @@ static rapt_status check_half(const rapt_store_problem *p, const half *h) {
                                    0};
     const rapt_tensor_rule descale = {
         h->descale_name, {1, 1, p->heads, 1}, RAPT_TYPE_BIT(RAPT_F32), 0};
+    const rapt_tensor_rule token_descale = {
+        h->token_descale_name, {p->page_count, p->page_size, p->heads, 1}, descale.types, 0xf};
     RAPT_TRY(rapt_tensor_check(h->cache, &cache, RAPT_RUNNING));
     RAPT_TRY(rapt_tensor_check(h->rows, &rows, RAPT_RUNNING));
-    if (!h->descale->type && !h->descale->data) return RAPT_OK;
-    RAPT_REQUIRE(narrow, "%s needs an fp8 %s", h->descale_name, h->cache_name);
-    RAPT_REQUIRE(!rapt_is_fp8(h->rows->type),
-                 "%s is set, but %s is already fp8, and is stored as it is", h->descale_name,
-                 h->rows_name);
-    return rapt_tensor_check(h->descale, &descale, RAPT_RUNNING);
+    RAPT_TRY(check_descale(h, h->descale, &descale));
+    return check_descale(h, h->token_descale, &token_descale);
 }
 
 static rapt_status check_slots(const rapt_store_problem *p) {
@@ -49,10 +61,6 @@ static rapt_status check_slots(const rapt_store_problem *p) {
     return RAPT_OK;
 }
 
-static bool is_set(const rapt_tensor *t) {
-    return t->type || t->data;
-}
-
 rapt_status rapt_store_read(const rapt_store_problem *given, rapt_store_problem *p) {
     RAPT_TRY(rapt_struct_read("problem", given, offsetof(rapt_store_problem, v), p, sizeof *p));
     RAPT_TRY(rapt_device_check(p->device, p->device_index));
@@ -66,11 +74,15 @@ rapt_status rapt_store_read(const rapt_store_problem *given, rapt_store_problem 
     RAPT_IN_RANGE(page_size, 1, RAPT_MAX_LENGTH);
     RAPT_REQUIRE(p->tokens * p->heads <= INT32_MAX,
                  "tokens times heads is %" PRId64 ", but must be under 2^31", p->tokens * p->heads);
-#define HALF(x)                                                                                    \
-    { &p->x, &p->x##_cache, &p->x##_descale, #x, #x "_cache", #x "_descale", p->dim_##x }
-    const half keys = HALF(k), values = HALF(v);
+    const half keys = {&p->k,   &p->k_cache, &p->k_descale, &p->k_token_descale,
+                       "k",     "k_cache",   "k_descale",   "k_token_descale",
+                       p->dim_k};
+    const half values = {&p->v,   &p->v_cache, &p->v_descale, &p->v_token_descale,
+                         "v",     "v_cache",   "v_descale",   "v_token_descale",
+                         p->dim_v};
     RAPT_TRY(check_half(p, &keys));
-    if (is_set(&p->v) || is_set(&p->v_cache) || is_set(&p->v_descale) || p->dim_v) {
+    if (is_set(&p->v) || is_set(&p->v_cache) || is_set(&p->v_descale) ||
+        is_set(&p->v_token_descale) || p->dim_v) {
         RAPT_REQUIRE(p->v.type && p->v_cache.type, "storing values needs both v and v_cache");
         RAPT_IN_RANGE(dim_v, 1, RAPT_MAX_LENGTH);
         RAPT_TRY(check_half(p, &values));

@@ -100,6 +100,12 @@ static rapt_status check_scores(rapt_problem *p) {
     RAPT_REQUIRE(!p->q_descale.type || rapt_is_fp8(p->q.type), "q_descale needs an fp8 q");
     RAPT_REQUIRE(!p->k_descale.type || rapt_is_fp8(p->k.type), "k_descale needs an fp8 k");
     RAPT_REQUIRE(!p->v_descale.type || rapt_is_fp8(p->v.type), "v_descale needs an fp8 v");
+    NEEDS(k_token_descale.type, v_token_descale.type);
+    RAPT_REQUIRE(!p->k_token_descale.type || rapt_is_fp8(p->k.type),
+                 "k_token_descale needs an fp8 k");
+    RAPT_REQUIRE(
+        !p->k_token_descale.type || !p->k_new.type,
+        "k_new cannot be appended beside k_token_descale; store it first, with rapt_store");
     FLAG_NEEDS(RAPT_FAST_ACCUMULATE, rapt_is_fp8(p->q.type), "an fp8 q");
     return RAPT_OK;
 }

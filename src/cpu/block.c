@@ -1,6 +1,7 @@
 #include "cpu/block.h"
 
 #include "cpu/passes.h"
+#include "rules/descale.h"
 
 #include <string.h>
 
@@ -156,6 +157,15 @@ void rapt_find_keys(const rapt_worker *w, const rapt_tensor *t, const rapt_key_t
         column += run;
     }
     for (; column < keys->first + keys->count; column++) *rows++ = NULL;
+}
+
+void rapt_find_descales(const rapt_worker *w, const rapt_tensor *t, int kv_head,
+                        rapt_interval columns, float *to) {
+    const rapt_block *block = w->block;
+    for (int column = columns.begin; column < columns.end; column++) {
+        rapt_place place = rapt_key_place(w->problem, block->entry, block->keys.start + column);
+        *to++ = rapt_token_descale(t, place, kv_head);
+    }
 }
 
 static void stage_tensor(rapt_worker *w, const rapt_key_tile *keys, const rapt_tensor *t,

@@ -69,6 +69,10 @@ rapt_key_tile rapt_key_tile_at(const rapt_worker *w, rapt_interval columns, int 
 void rapt_find_keys(const rapt_worker *w, const rapt_tensor *t, const rapt_key_tile *keys,
                     const void **rows);
 
+/* The factors that k_token_descale or v_token_descale has for these keys of a KV head. */
+void rapt_find_descales(const rapt_worker *w, const rapt_tensor *t, int kv_head,
+                        rapt_interval columns, float *to);
+
 /* Fills `keys`, and `values` if the pass has it, and `turned` from that tensor unless it is null.
  * A second call does nothing. */
 void rapt_stage_keys(rapt_worker *w, rapt_key_tile *keys, const rapt_tensor *turned);

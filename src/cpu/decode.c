@@ -106,6 +106,19 @@ static float score_row(rapt_worker *w, int lane, rapt_interval columns, bool has
     return 1.0f;
 }
 
+/* Multiplies each row of a matrix of scores or weights by its keys' factors. */
+static void descale_rows(const rapt_worker *w, const rapt_tensor *t, rapt_interval columns,
+                         rapt_matrix rows) {
+    int per_head = w->block->queries.length * rapt_group_size(w->problem);
+    float factors[RAPT_DECODE_KEYS];
+    for (int lane = 0; t->type && lane < w->block->count; lane++) {
+        if (lane % per_head == 0)
+            rapt_find_descales(w, t, w->block->kv_head + lane / per_head, columns, factors);
+        float *row = rapt_matrix_at(rows, lane, 0).at;
+        for (int i = 0; i < columns.end - columns.begin; i++) row[i] *= factors[i];
+    }
+}
+
 static void soften_rows(rapt_worker *w, rapt_interval columns, bool has_addend) {
     rapt_lanes *lanes = &w->block->lanes;
     int count = columns.end - columns.begin;
@@ -151,9 +164,13 @@ rapt_matrix rapt_decode_block(rapt_worker *w, rapt_interval columns) {
     while (step.begin < step.end) {
         cache_rows values = find_rows(w, true, step, 1);
         sweep(w, &keys, &values, w->decode.queries, w->decode.scores, false);
-        if (p->qv.type)
+        descale_rows(w, &p->k_token_descale, step, w->decode.scores);
+        if (p->qv.type) {
             sweep(w, &values, &values, w->decode.latents, w->decode.latent_scores, false);
+            descale_rows(w, &p->v_token_descale, step, w->decode.latent_scores);
+        }
         soften_rows(w, step, coverage == RAPT_SOME || p->bias.type);
+        descale_rows(w, &p->v_token_descale, step, w->decode.scores);
         step = next_step(w, step.end, columns.end, &coverage);
         keys = find_rows(w, false, step, 0);
         sweep(w, &values, &keys, w->decode.out, w->decode.scores, true);

@@ -69,7 +69,7 @@ typedef struct rapt_tile {
     float *latent;     /* qv.v */
     float *addend;     /* the bias, or -inf where a mask hides the score */
     float *derivative; /* of the scores */
-    float *kept;       /* dropout's factor */
+    float *kept;       /* what multiplies a weight after the sum: dropout's and V's factors */
 } rapt_tile;
 
 /* A few query rows against up to RAPT_CPU_CHUNK rows of a cache, read where they lie: `offset`

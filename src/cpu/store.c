@@ -2,6 +2,7 @@
 #include "rules/store.h"
 
 #include "cpu/passes.h"
+#include "rules/descale.h"
 
 #include <string.h>
 
@@ -13,6 +14,21 @@ typedef struct job {
     const rapt_kernels *kernels;
     int threads;
 } job;
+
+/* It skips NaNs. */
+static float largest_magnitude(const job *j, const rapt_tensor *t, int token, int head, int dim) {
+    float largest = 0.0f;
+    for (int first = 0; first < dim; first += PIECE) {
+        int count = rapt_min(dim - first, PIECE);
+        float piece[PIECE];
+        j->kernels->widen(piece, rapt_element(t, 0, token, head, first), t->type,
+                          t->stride[RAPT_LAST_AXIS], count);
+        for (int d = 0; d < count; d++) {
+            if (rapt_abs(piece[d]) > largest) largest = rapt_abs(piece[d]);
+        }
+    }
+    return largest;
+}
 
 static void store_row(const job *j, bool values, int token, int head, rapt_place place) {
     const rapt_store_problem *p = j->problem;
@@ -27,12 +43,19 @@ static void store_row(const job *j, bool values, int token, int head, rapt_place
         return;
     }
     float divisor = rapt_head_value(descale, 0, head, 1.0f);
+    const rapt_tensor *token_descale = values ? &p->v_token_descale : &p->k_token_descale;
+    if (token_descale->type) {
+        float largest = largest_magnitude(j, from, token, head, dim) / rapt_abs(divisor);
+        float own = rapt_descale_for(largest, to->type);
+        *(float *)rapt_element(token_descale, place.entry, place.token, head, 0) = own;
+        divisor = rapt_store_divisor(divisor, own);
+    }
     for (int first = 0; first < dim; first += PIECE) {
         int count = rapt_min(dim - first, PIECE);
         float piece[PIECE];
         j->kernels->widen(piece, rapt_element(from, 0, token, head, first), from->type, from_step,
                           count);
-        for (int d = 0; descale->type && d < count; d++) piece[d] /= divisor;
+        for (int d = 0; divisor != 1.0f && d < count; d++) piece[d] /= divisor;
         j->kernels->narrow(rapt_element(to, place.entry, place.token, head, first), to->type,
                            to_step, piece, count, 1.0f);
     }

@@ -82,7 +82,7 @@ static size_t lay_out(rapt_worker *w, const rapt_problem *p, rapt_pass pass,
     w->addend = take_floats(
         &a, p->bias.type || p->mask.type || p->block_mask.type || p->draft_mask.type, tile);
     w->derivative = take_floats(&a, backward && RAPT_HAS_DERIVATIVE(rapt_features_of(p)), tile);
-    w->kept = take_floats(&a, p->dropout != 0.0f, tile);
+    w->kept = take_floats(&a, p->dropout != 0.0f || p->v_token_descale.type, tile);
     w->stripe = take_floats(&a, backward, rapt_stripe_floats(plan, plan->stripe_keys));
     w->bias_sums =
         take_floats(&a, p->d_bias.type, RAPT_BIAS_KEYS * rapt_pitch_for(plan->block_rows));

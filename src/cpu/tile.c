@@ -162,6 +162,32 @@ static void wish_next_addend(rapt_worker *w, const rapt_key_tile *keys, const ra
     }
 }
 
+/* Multiplies each key's line of `values`, which is shaped as the tile, by the key's factor. */
+static void descale_keys(const rapt_worker *w, const rapt_key_tile *keys, const rapt_tile *tile,
+                         const rapt_tensor *t, float *values) {
+    float factors[RAPT_CPU_MAX_ROWS];
+    rapt_interval columns =
+        rapt_overlap(keys->columns, (rapt_interval){tile->column, tile->column + tile->keys});
+    rapt_find_descales(w, t, w->block->kv_head, columns, factors);
+    for (int key = 0; key < columns.end - columns.begin; key++) {
+        float *line = values + (columns.begin - tile->column + key) * tile->pitch;
+        for (int lane = 0; lane < tile->width; lane++) line[lane] *= factors[key];
+    }
+}
+
+static void find_kept(const rapt_worker *w, const rapt_key_tile *keys, const rapt_tile *tile,
+                      float gain) {
+    const rapt_problem *p = w->problem;
+    const rapt_block *block = w->block;
+    if (p->dropout != 0.0f) {
+        w->kernels->draw(tile, block->dropout_threshold, block->queries.position,
+                         block->keys.position, gain);
+    } else {
+        for (int64_t i = 0; i < tile->keys * tile->pitch; i++) tile->kept[i] = 1.0f;
+    }
+    if (p->v_token_descale.type) descale_keys(w, keys, tile, &p->v_token_descale, tile->kept);
+}
+
 void rapt_tile_compute(rapt_worker *w, const rapt_key_tile *keys, rapt_tile *tile, float kept) {
     const rapt_problem *p = w->problem;
     const rapt_kernels *k = w->kernels;
@@ -170,6 +196,10 @@ void rapt_tile_compute(rapt_worker *w, const rapt_key_tile *keys, rapt_tile *til
     rapt_tile_product(w, keys, tile, tile->scores, w->keys, w->queries, &w->plan->qk);
     if (tile->latent)
         rapt_tile_product(w, keys, tile, tile->latent, w->values, w->seconds, &w->plan->v);
+    if (p->k_token_descale.type) {
+        descale_keys(w, keys, tile, &p->k_token_descale, tile->scores);
+        if (tile->latent) descale_keys(w, keys, tile, &p->v_token_descale, tile->latent);
+    }
     if (tile->addend) load_addend(w, tile, count);
     if (p->bias.type || p->mask.type) wish_next_addend(w, keys, tile);
 
@@ -183,7 +213,5 @@ void rapt_tile_compute(rapt_worker *w, const rapt_key_tile *keys, rapt_tile *til
     int after = rapt_clamp(block->lanes.end[tile->lane] - tile->column, before, tile->keys);
     if (before > 0) k->clip(tile, 0, before);
     if (after < tile->keys) k->clip(tile, after, tile->keys);
-    if (tile->kept)
-        k->draw(tile, block->dropout_threshold, block->queries.position, block->keys.position,
-                kept);
+    if (tile->kept) find_kept(w, keys, tile, kept);
 }

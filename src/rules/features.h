@@ -30,6 +30,7 @@
     X(FP8_FNUZ, "e4m3fnuz", p->q.type == RAPT_E4M3_FNUZ)                                           \
     X(FP8_CACHE, "fp8_cache", p->k.type != p->q.type)                                              \
     X(DESCALE, "descale", p->q_descale.type || p->k_descale.type || p->v_descale.type)             \
+    X(TOKEN_DESCALE, "token_descale", p->k_token_descale.type)                                     \
     X(WIDE_OUT, "wide_out", p->out.type == RAPT_F32 && p->q.type != RAPT_F32)                      \
     X(WIDE_D_OUT, "wide_d_out", p->d_out.type == RAPT_F32 && p->q.type != RAPT_F32)                \
     RAPT_EXTENT_ROWS(X)                                                                            \

@@ -56,6 +56,7 @@ SERVING_FREE = {
     "cache_index": SWITCH,
     "left_padding": (False, False, True),
     "packed": SWITCH,
+    "token_descales": (False, False, True),
 }
 
 
@@ -291,7 +292,12 @@ class Mix:
             mask = self.uniform(*rows.shape[self.coin() - 2 :], width) < 0.6
             o["draft_mask"] = laid_out(mask, rng.choice(LAYOUTS))
         caches = (self.tokens(keys, self.kv_heads, n, cache_type) for n in c.dims)
-        return self.queries(rows), *caches
+        tensors = self.queries(rows), *caches
+        if "fp8" in c.type and c.token_descales and not c.append:
+            for name in ("k_token_descale", "v_token_descale"):
+                factors = 0.25 + self.uniform(*keys.shape, self.kv_heads)
+                o[name] = torch.where(keys[..., None], factors, NAN)
+        return tensors
 
     def add_band(self):
         c, rng, o = self.c, self.rng, self.options

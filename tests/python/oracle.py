@@ -22,7 +22,7 @@ MEANINGFUL = (
     *(f"{side}_{field}" for side in "qk" for field in SEQUENCE_FIELDS),
     *("causal", "align", "window", "chunk", "mask", "block_mask", "block_size", "draft_mask"),
     *("scale", "softcap", "bias", "alibi_slopes", "sinks", "qv"),
-    *("q_descale", "k_descale", "v_descale"),
+    *("q_descale", "k_descale", "v_descale", "k_token_descale", "v_token_descale"),
     *("dropout", "seed", "offset", "first_batch", "first_head"),
     *("page_table", "cache_index", "k_new", "v_new", "new_offsets", "new_lengths"),
     *("rotary_cos", "rotary_sin", "rotary_positions", "rotary_interleaved", "rotary_fixed_query"),
@@ -268,6 +268,8 @@ class Problem:
         t = SimpleNamespace(bias=None, sinks=None, extra=0)
         t.q = stored(self.rotate(queries.gather(q), queries, o.rotary_fixed_query))
         t.q = self.by_head(t.q, o.q_descale)
+        if o.k_token_descale is not None:
+            k, v = k * o.k_token_descale[..., None], v * o.v_token_descale[..., None]
         t.k = self.by_head(self.keys.gather(k, self.key_place), o.k_descale)
         t.v = self.by_head(self.keys.gather(v, self.key_place), o.v_descale)
         s = t.q @ t.k.mT

@@ -14,6 +14,7 @@ FEATURES = {
     "fp32": lambda q, k, o: q.dtype == F32,
     "e4m3fnuz": lambda q, k, o: q.dtype == torch.float8_e4m3fnuz,
     "fp8_cache": lambda q, k, o: k.dtype != q.dtype,
+    "token_descale": lambda q, k, o: "k_token_descale" in o,
     "qv": lambda q, k, o: "qv" in o,
     "splits": lambda q, k, o: o.get("splits", 0) > 1,
     "dropout": lambda q, k, o: o.get("dropout"),
@@ -68,7 +69,11 @@ def hopper_limits(call, backward):
 
 
 def decode_limits(call, _):
-    return {"unaligned k or v": not all(is_aligned(call.inputs[name]) for name in "kv")}
+    return {
+        "unaligned k or v": not all(is_aligned(call.inputs[name]) for name in "kv"),
+        "max_logit with token descales": "max_logit" in call.extras
+        and "v_token_descale" in call.options,
+    }
 
 
 LIMITS = {"hopper": hopper_limits, "decode": decode_limits}

@@ -46,6 +46,7 @@ FP8_CACHE = {"k": K.to(E4M3), "v": V.to(E4M3)}
 FP8 = {"q": Q.to(E4M3), **FP8_CACHE}
 FNUZ = {name: PLAIN[name].to(torch.float8_e4m3fnuz) for name in "qkv"}
 FACTORS = torch.full((BATCH, HEADS), 0.5)
+TOKEN_FACTORS = {f"{x}_token_descale": normal(BATCH, KEYS, HEADS, dtype=F32) for x in "kv"}
 BIAS = {"bias": normal(1, HEADS, QUERIES, KEYS)}
 SINKS = {"sinks": normal(HEADS, dtype=F32) + 3}
 BLOCKS = {"block_mask": torch.tensor([[[[True, False], [False, True]]]]), "block_size": (3, 16)}
@@ -72,6 +73,7 @@ PROBES = {
     "q_descale": Probe("e4m3 descale", {"q_descale": FACTORS}, FP8),
     "k_descale": Probe("e4m3 descale", {"k_descale": FACTORS}, FP8),
     "v_descale": Probe("e4m3 descale", {"v_descale": FACTORS}, FP8),
+    "k_token_descale v_token_descale": Probe("fp8_cache token_descale", TOKEN_FACTORS, FP8_CACHE),
     "scale RAPT_HAS_SCALE": Probe("", {"scale": 0.1}),
     "softcap": Probe("softcap", {"softcap": 1.0}),
     "alibi_slopes": Probe("alibi", {"alibi_slopes": torch.tensor([0.5, 0.1])}),

@@ -32,7 +32,7 @@ def guarded_store(target, **arguments):
     """Return the written arrays. No byte around them may change."""
     memory = Memory(target.device)
     rapt.store(**{n: x if x is None else memory.hold(n, x) for n, x in arguments.items()})
-    return memory.read({"k_cache", "v_cache", "faults"})
+    return memory.read({"k_cache", "v_cache", "k_token_descale", "v_token_descale", "faults"})
 
 
 @pytest.mark.parametrize("layout", ["dense", "head_major", "inner_stride_2", "misaligned"])
@@ -92,6 +92,27 @@ def test_a_bad_slot_is_skipped_and_reported(target, bad):
     assert torch.equal(bits(after["k_cache"]), stored(k, cache, slots))
 
 
+@pytest.mark.parametrize(("cache_dtype", "dim"), [(E4M3, 64), (FNUZ, 300)])
+def test_each_row_fills_the_range_of_fp8(target, cache_dtype, dim):
+    sizes = 10.0 ** torch.randint(-20, 20, (TOKENS, HEADS, 1))
+    k, slots, by_head = (sizes * torch.randn(TOKENS, HEADS, dim)).to(BF16), some_slots(), 0.25
+    k[1] = 0
+    caches = {f"{x}_cache": poisoned((PAGES, PAGE_SIZE, HEADS, dim), cache_dtype) for x in "kv"}
+    factors = poisoned((PAGES, PAGE_SIZE, HEADS), F32)
+    descales = {"k_descale": torch.tensor(by_head), "k_token_descale": factors}
+    after = guarded_store(target, k=k, v=k, slots=slots, **caches, **descales)
+
+    largest = k.float().abs().amax(-1, keepdim=True) / by_head
+    own = (largest / torch.finfo(cache_dtype).max).clamp(min=torch.finfo(F32).tiny)
+    assert torch.equal(
+        bits(after["k_token_descale"]), stored(own, factors[..., None], slots)[..., 0]
+    )
+    assert torch.equal(
+        bits(after["k_cache"]), stored(k / (by_head * own), caches["k_cache"], slots)
+    )
+    assert torch.equal(bits(after["v_cache"]), stored(k, caches["v_cache"], slots))
+
+
 def small_store():
     k, v = torch.randn(2, 3, 2, 8)
     k_cache, v_cache = torch.zeros(2, 2, 2, 2, 8)
@@ -110,6 +131,8 @@ def small_store():
         ({"k": torch.zeros(1, 3, 2, 8)}, ValueError, r"must be \(tokens, heads, dim\)"),
         ({"k": torch.zeros(3, 2, 8).to(E4M3)}, ValueError, "k is e4m3, but here it must be fp32"),
         ({"k_descale": torch.ones(2)}, ValueError, "k_descale needs an fp8 k_cache"),
+        ({"v_token_descale": torch.ones(2, 2, 2)}, ValueError, "needs an fp8 v_cache"),
+        ({"k_token_descale": torch.ones(2, 2)}, ValueError, r"it must be \(2, 2, 2\)"),
         ({"v_cache": torch.zeros(8).expand(2, 2, 2, 8)}, ValueError, "cannot broadcast"),
         ({"k": torch.ones(3, 2, 8).requires_grad_()}, rapt.UnsupportedError, "no gradient"),
         ({"threads": -1}, ValueError, "threads is -1"),

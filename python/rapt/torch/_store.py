@@ -11,8 +11,8 @@ from rapt.torch._operators import registry
 
 registry.define(
     "store(Tensor k, Tensor? v, Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor slots, "
-    "Tensor? k_descale=None, Tensor? v_descale=None, Tensor(c!)? faults=None, SymInt? threads=None)"
-    " -> ()",
+    "Tensor? k_descale=None, Tensor? v_descale=None, Tensor(c!)? k_token_descale=None, "
+    "Tensor(d!)? v_token_descale=None, Tensor(e!)? faults=None, SymInt? threads=None) -> ()",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 _operator = torch.ops.rapt.store.default

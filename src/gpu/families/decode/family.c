@@ -58,14 +58,17 @@ static rapt_features takes(const rapt_target *target, rapt_pass pass) {
     if (pass != RAPT_FORWARD) return 0;
     return RAPT_EXTENT_FEATURES | RAPT_STEP_FEATURES | RAPT_MASK_FEATURES | RAPT_FEATURE(SINKS) |
            RAPT_FEATURE(FP8) | RAPT_FEATURE(FP8_FNUZ) | RAPT_FEATURE(FP8_CACHE) |
-           RAPT_FEATURE(DESCALE) | RAPT_FEATURE(FAST_ACCUMULATE) | RAPT_FEATURE(WIDE_OUT) |
-           RAPT_FEATURE(PAGES) | RAPT_FEATURE(CACHE_INDEX) | RAPT_FEATURE(MAX_LOGIT) |
-           RAPT_FEATURE(SPLITS) | RAPT_FEATURE(DRAFT_MASK) | RAPT_FEATURE(DETERMINISTIC);
+           RAPT_FEATURE(DESCALE) | RAPT_FEATURE(TOKEN_DESCALE) | RAPT_FEATURE(FAST_ACCUMULATE) |
+           RAPT_FEATURE(WIDE_OUT) | RAPT_FEATURE(PAGES) | RAPT_FEATURE(CACHE_INDEX) |
+           RAPT_FEATURE(MAX_LOGIT) | RAPT_FEATURE(SPLITS) | RAPT_FEATURE(DRAFT_MASK) |
+           RAPT_FEATURE(DETERMINISTIC);
 }
 
 static const char *refusal(const rapt_target *target, const rapt_problem *p, rapt_pass pass) {
     (void)pass;
     if (p->len_q * p->heads_q > INT32_MAX / 2) return "len_q times heads_q must be under 2^30";
+    if (p->max_logit.type && p->v_token_descale.type)
+        return "it cannot give max_logit beside v_token_descale";
     if (!rapt_decode_fits(target, p)) return "the head dims need more shared memory than there is";
     return misfit(NULL, p);
 }

@@ -170,6 +170,7 @@ void rapt_decode_variant(const rapt_target *target, const rapt_problem *p,
     rapt_define_number(v, "STAGES", "s", s->stages);
     rapt_define_number(v, "BLOCKS", "b", t->blocks);
     rapt_define_option(v, "V_IN_K", "vink", s->v_in_k);
+    rapt_define_option(v, "TOKEN_DESCALES", "tokens", p->k_token_descale.type);
     rapt_define_option(v, "LATENT", "qv", s->latent);
     rapt_define_steps(v, p);
     rapt_define_option(v, "MASK", "mask", p->mask.type);

@@ -92,6 +92,7 @@ static rapt_portable_shape options_of(const rapt_portable_request *r) {
                                  .wide_out = r->wide_out,
                                  .regular = is_busy(r) && rapt_is_regular(p),
                                  .paged = p->page_table != NULL,
+                                 .token_descales = p->k_token_descale.type != RAPT_ABSENT,
                                  .latent = p->qv.type != RAPT_ABSENT,
                                  .masked = p->mask.type || p->block_mask.type || p->draft_mask.type,
                                  .dropout = p->dropout != 0.0f,
@@ -103,7 +104,7 @@ static rapt_portable_shape options_of(const rapt_portable_request *r) {
 }
 
 static const tiling *preferred(const rapt_portable_request *r, const rapt_portable_shape *s) {
-    bool featured = s->bias_type || s->masked || s->dropout ||
+    bool featured = s->bias_type || s->masked || s->dropout || s->token_descales ||
                     rapt_features_of(r->problem) & RAPT_HOOK_FEATURES;
     const tiling_table *table = featured ? &featured_tilings : &plain_tilings;
     if (s->q_type == RAPT_F32) table = &fp32_tilings;
@@ -309,6 +310,7 @@ void rapt_portable_variant(const rapt_portable_request *r, const rapt_portable_s
     rapt_name_word(v, "anyout", !s->wide_out && s->slice_v);
     rapt_name_word(v, "var", !s->regular);
     rapt_name_word(v, "paged", s->paged);
+    rapt_name_word(v, "tokens", s->token_descales);
     rapt_name_word(v, "qv", s->latent);
     rapt_define_steps(v, r->problem);
     rapt_name_word(v, "masks", s->masked);

@@ -2,6 +2,7 @@
  * one score at a time, so the result does not depend on the family. */
 #include "gpu/side/device/partial.h"
 #include "gpu/side/device/side.h"
+#include "rules/descale.h"
 #include "rules/dropout.h"
 #include "rules/hook.h"
 #include "rules/softmax.h"
@@ -45,6 +46,10 @@ RAPT_INLINE float score_of(const rapt_problem *p, const query_row *row, int colu
                               false};
     float product = dot(&p->q, &p->k, row, place, kv_head, (int)p->dim_qk);
     float latent = p->qv.type ? dot(&p->qv, &p->v, row, place, kv_head, (int)p->dim_v) : 0.0f;
+    if (p->k_token_descale.type) {
+        product *= rapt_token_descale(&p->k_token_descale, place, kv_head);
+        latent *= rapt_token_descale(&p->v_token_descale, place, kv_head);
+    }
     int64_t at = rapt_offset(&p->bias, row->b, row->token, row->head, key_token);
     float bias = p->bias.type ? rapt_read(p->bias.data, p->bias.type, at) : 0.0f;
     rapt_hook_row hook = rapt_hook_row_of(&how, row->head, index, 0);

@@ -1,7 +1,20 @@
 /* The public store by slot. RAPT_STORE_ROW_THREADS threads move one row, a piece each at a time.
  * A token's rows come together: its keys' heads, then its values'. */
 #include "gpu/side/device/piece.h"
+#include "rules/descale.h"
 #include "rules/store.h"
+
+#define ROW_STEP (RAPT_STORE_ROW_THREADS * RAPT_PIECE)
+
+/* Of the row whose threads start at the elements `own`. It skips NaNs. */
+RAPT_INLINE float largest_magnitude(const rapt_tensor *t, int64_t row, int own, int dim) {
+    float largest = 0.0f;
+    for (int first = own; first < dim; first += ROW_STEP) {
+        rapt_piece piece = rapt_load_piece(rapt_piece_at(t, t->type, row, first, dim));
+        RAPT_EACH (i, RAPT_PIECE) largest = rapt_maximum(largest, rapt_abs(piece.at[i]));
+    }
+    return rapt_lanes_max(largest, RAPT_STORE_ROW_THREADS);
+}
 
 /* One store of 8 bytes, where rapt_store_piece would make eight. */
 RAPT_INLINE void store_piece(rapt_piece_place to, rapt_piece piece) {
@@ -28,21 +41,31 @@ RAPT_INLINE void store(const rapt_store_problem *p) {
     int64_t token = row / token_rows;
     bool values = row % token_rows >= heads;
     int head = (int)(row % heads);
-    if (token >= p->tokens) return;
-    rapt_place place = rapt_stored_place(p, token);
-    if (place.entry < 0) return;
+    rapt_place place = {-1, 0};
+    if (token < p->tokens) place = rapt_stored_place(p, token);
 
     const rapt_tensor *from = values ? &p->v : &p->k;
     const rapt_tensor *to = values ? &p->v_cache : &p->k_cache;
     const rapt_tensor *descale = values ? &p->v_descale : &p->k_descale;
-    int dim = (int)(values ? p->dim_v : p->dim_k);
+    const rapt_tensor *token_descale = values ? &p->v_token_descale : &p->k_token_descale;
+    /* A skipped token's threads stay, since every lane must take part in a shuffle. */
+    int dim = place.entry < 0 ? 0 : (int)(values ? p->dim_v : p->dim_k);
     int64_t from_row = rapt_row_offset(from, 0, (int)token, head);
     int64_t to_row = rapt_row_offset(to, place.entry, place.token, head);
     float divisor = rapt_head_value(descale, 0, head, 1.0f);
-    for (int first = rapt_thread() % RAPT_STORE_ROW_THREADS * RAPT_PIECE; first < dim;
-         first += RAPT_STORE_ROW_THREADS * RAPT_PIECE) {
+    int own = rapt_thread() % RAPT_STORE_ROW_THREADS * RAPT_PIECE;
+    if (p->k_token_descale.type || p->v_token_descale.type) {
+        float largest = largest_magnitude(from, from_row, own, dim) / rapt_abs(divisor);
+        if (token_descale->type && dim) {
+            float factor = rapt_descale_for(largest, to->type);
+            int64_t at = rapt_row_offset(token_descale, place.entry, place.token, head);
+            if (!own) ((float *)token_descale->data)[at] = factor;
+            divisor = rapt_store_divisor(divisor, factor);
+        }
+    }
+    for (int first = own; first < dim; first += ROW_STEP) {
         rapt_piece piece = rapt_load_piece(rapt_piece_at(from, from->type, from_row, first, dim));
-        if (descale->type) {
+        if (divisor != 1.0f) {
             RAPT_EACH (i, RAPT_PIECE) piece.at[i] /= divisor;
         }
         store_piece(rapt_piece_at(to, to->type, to_row, first, dim), piece);

@@ -29,7 +29,7 @@ RAPT_INLINE void attend_tile(const rapt_problem *p, const segment *s, warp_state
         RAPT_EACH (i, RAPT_LANE_ROWS * ROW_SCORES)
             *score_at(scores, i / ROW_SCORES, i % ROW_SCORES) = -RAPT_INFINITY;
     }
-    soften(w, scores);
+    soften(w, &adjust->descale, scores);
 
     rapt_tile traded = rapt_tile_of(shared_map().weights, TILE_K);
     if (SIDE_WARPS > 1) {
@@ -64,6 +64,8 @@ RAPT_INLINE void attend_segment(const rapt_decode_arguments *a, const segment *s
     if (!steps) return;
     extras fetched;
     fetch_extras(p, s, w, s->columns.begin, &fetched);
+    descale_fetch factors;
+    start_descales(a, s, &factors);
 
     int stage = 0;
     RAPT_NO_UNROLL
@@ -72,6 +74,8 @@ RAPT_INLINE void attend_segment(const rapt_decode_arguments *a, const segment *s
         adjustments adjust;
         read_extras(p, s, w, first, &fetched, &adjust);
         fetch_extras(p, s, w, first + TILE_K, &fetched);
+        read_descales(&factors, &adjust.descale);
+        fetch_descales(a, s, first + TILE_K, &factors);
         found_key found = find_next_key(a, &l);
         if (STAGES == 1) {
             rapt_barrier();

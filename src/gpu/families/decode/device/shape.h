@@ -2,7 +2,8 @@
  *
  * Q_TYPE, KV_TYPE, OUT_TYPE; DIM_QK and DIM_V, padded; ROW_WARPS, SIDE_WARPS, TILE_K and STAGES;
  * BLOCKS on a processor; V_IN_K, when v is the front of k; LATENT, for qv; SOFTCAP, ALIBI,
- * BIAS_TYPE, MASK, BLOCK_MASK and DRAFT_MASK. The kernel's own file sets GROUPED. */
+ * BIAS_TYPE, MASK, BLOCK_MASK, DRAFT_MASK and TOKEN_DESCALES. The kernel's own file sets
+ * GROUPED. */
 #ifndef RAPT_KERNELS_DECODE_SHAPE_H
 #define RAPT_KERNELS_DECODE_SHAPE_H
 

@@ -2,6 +2,7 @@
 #ifndef RAPT_KERNELS_DECODE_SOFTMAX_H
 #define RAPT_KERNELS_DECODE_SOFTMAX_H
 
+#include "gpu/families/decode/device/descales.h"
 #include "gpu/families/decode/device/schedule.h"
 #include "gpu/side/device/partial.h"
 #include "rules/hook.h"
@@ -33,6 +34,7 @@ typedef struct extras {
 typedef struct adjustments {
     float bias[RAPT_LANE_ROWS][MOST_KEYS * RAPT_LANE_COLUMNS];
     bool kept[RAPT_LANE_ROWS][MOST_KEYS * RAPT_LANE_COLUMNS];
+    descales descale;
 } adjustments;
 
 RAPT_INLINE float *score_at(rapt_sum *scores, int r, int i) {
@@ -119,6 +121,10 @@ RAPT_INLINE void score_keys(const rapt_problem *p, const segment *s, const warp_
     RAPT_EACH (r, RAPT_LANE_ROWS) {
         const row_state *row = &w->rows[r];
         RAPT_EACH (i, ROW_SCORES) {
+            if (TOKEN_DESCALES) {
+                *score_at(scores, r, i) *= adjust->descale.k[i];
+                if (LATENT) *score_at(latent, r, i) *= adjust->descale.v[i];
+            }
             float score =
                 rapt_hook(&how, &row->hook, score_column(first, i), 0, *score_at(scores, r, i),
                           LATENT ? *score_at(latent, r, i) : 0.0f, adjust->bias[r][i])
@@ -150,11 +156,15 @@ RAPT_INLINE void reduce_rows(float x[RAPT_LANE_ROWS], bool maximum) {
 }
 
 /* Turns scores into weights, and moves the sums to the new reference. */
-RAPT_INLINE void soften(warp_state *w, rapt_sum *scores) {
+RAPT_INLINE void soften(warp_state *w, const descales *descale, rapt_sum *scores) {
     float largest[RAPT_LANE_ROWS];
     RAPT_EACH (r, RAPT_LANE_ROWS) {
         largest[r] = w->rows[r].reference;
-        RAPT_EACH (i, ROW_SCORES) largest[r] = rapt_maximum(largest[r], *score_at(scores, r, i));
+        RAPT_EACH (i, ROW_SCORES) {
+            float score = *score_at(scores, r, i);
+            if (TOKEN_DESCALES) score += rapt_descale_lift(descale->v[i]);
+            largest[r] = rapt_maximum(largest[r], score);
+        }
     }
     reduce_rows(largest, true);
     float shrink[RAPT_LANE_ROWS];
@@ -168,6 +178,7 @@ RAPT_INLINE void soften(warp_state *w, rapt_sum *scores) {
         RAPT_EACH (i, ROW_SCORES) {
             *score_at(scores, r, i) = rapt_exp(*score_at(scores, r, i) - reference);
             sum += *score_at(scores, r, i);
+            if (TOKEN_DESCALES) *score_at(scores, r, i) *= descale->v[i];
         }
         row->reference = largest[r];
         row->sum = rapt_fma(row->sum, shrink[r], sum);

@@ -11,6 +11,7 @@
 #include "gpu/families/portable/device/product.h"
 #include "gpu/families/portable/device/scores.h"
 #include "gpu/families/portable/device/store.h"
+#include "rules/descale.h"
 
 #define SLICES (DIM_V / SLICE_V)
 #define OUT_BLOCKS (SLICE_V / 16)
@@ -29,7 +30,7 @@ RAPT_INLINE bool is_huge(float reference) {
 
 /* Raises the references that have fallen behind. Returns whether the warp has a huge one. */
 RAPT_INLINE bool follow_maximum(row_state *rows, rapt_sum *out, rapt_sum *s, float scale,
-                                bool huge) {
+                                const float *v_descales, bool huge) {
     float top[OWN_ROWS];
     bool rises = false;
     RAPT_EACH (y, OWN_ROWS) {
@@ -37,6 +38,11 @@ RAPT_INLINE bool follow_maximum(row_state *rows, rapt_sum *out, rapt_sum *s, flo
         RAPT_EACH (x, OWN_COLUMNS - 1) top[y] = rapt_maximum(top[y], *score(s, y, x + 1));
         top[y] = rapt_rounded_product(top[y], scale);
         if (MAX_LOGIT) rows[y].peak = rapt_maximum(rows[y].peak, top[y]);
+        if (TOKEN_DESCALES) top[y] = -RAPT_INFINITY;
+        RAPT_EACH (x, TOKEN_DESCALES ? OWN_COLUMNS : 0) {
+            float lifted = rapt_fma(*score(s, y, x), scale, rapt_descale_lift(v_descales[x]));
+            top[y] = rapt_maximum(top[y], lifted);
+        }
         rises |= top[y] > rows[y].reference + SLACK;
     }
     if (!rapt_any(rises)) return huge;
@@ -87,6 +93,22 @@ RAPT_INLINE void multiply_latent(const rapt_problem *p, const work *w, const sou
     source qv = query_source(w, &p->qv, Q_TYPE, p->dim_v, w->head);
     clear_sums(latent, SCORE_BLOCKS);
     stream_dots(p, latent, &qv, w->row, v, at.column);
+}
+
+/* Applies each key's factors to the products, and returns V's for the weights. */
+RAPT_INLINE void descale_products(const rapt_problem *p, const source *k, int kv_head, step at,
+                                  rapt_sum *s, rapt_sum *latent, float *v_descales) {
+    RAPT_EACH (x, OWN_COLUMNS) {
+        int column = at.column + own_column(x);
+        rapt_place place = {-1, 0};
+        if (has_row(k, column)) place = rapt_key_place(p, k->entry, k->span.start + column);
+        float k_descale = rapt_token_descale(&p->k_token_descale, place, kv_head);
+        v_descales[x] = rapt_token_descale(&p->v_token_descale, place, kv_head);
+        RAPT_EACH (y, OWN_ROWS) {
+            *score(s, y, x) = rapt_rounded_product(*score(s, y, x), k_descale);
+            if (LATENT) *score(latent, y, x) *= v_descales[x];
+        }
+    }
 }
 
 RAPT_INLINE void report_peak(const rapt_problem *p, const work *w, const row_state *rows) {
@@ -185,10 +207,15 @@ RAPT_INLINE void forward(const rapt_portable_arguments *a) {
 
         await_loads();
         if (!CHUNK && next.column < seen.any.end) load_panel(p, k_panel, &k, next.column, 0);
+        float v_descales[OWN_COLUMNS];
+        if (TOKEN_DESCALES) descale_products(p, &k, kv_head, at, s, latent, v_descales);
         float unapplied = take_steps(p, &w, &parked->seen, at, 0, scale, s, latent, NULL);
         hide_scores(&parked->seen, at, 0, s);
-        huge = follow_maximum(rows, out, s, unapplied, huge);
+        huge = follow_maximum(rows, out, s, unapplied, v_descales, huge);
         exponentiate(rows, s, unapplied, huge);
+        RAPT_EACH (x, TOKEN_DESCALES ? OWN_COLUMNS : 0) {
+            RAPT_EACH (y, OWN_ROWS) *score(s, y, x) *= v_descales[x];
+        }
         if (DROPOUT) drop(s, &w, at, 0);
         multiply_scores(out, OUT_BLOCKS, s, columns_from(v_panel, 0));
         at = next;

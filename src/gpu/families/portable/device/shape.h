@@ -21,6 +21,7 @@
     X(wide_out, WIDE_OUT)       /* so is every result, and each has 16 bits */                     \
     X(regular, REGULAR)         /* see rapt_is_regular */                                          \
     X(paged, PAGED)                                                                                \
+    X(token_descales, TOKEN_DESCALES)                                                              \
     X(latent, LATENT) /* there is a qv; needs CHUNK */                                             \
     X(masked, MASKED) /* by a boolean, block or draft mask */                                      \
     X(dropout, DROPOUT)                                                                            \
