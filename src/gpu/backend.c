@@ -136,7 +136,8 @@ static rapt_status run(const rapt_plan *plan, const rapt_problem *problem,
     RAPT_TRY(state->card->driver->enter(state->card, stream, &visit));
     /* Persistent kernels launch a block for each multiprocessor that the context has. */
     rest.reserved_sms = seen.reserved_sms += visit.withheld_processors;
-    rapt_status status = rapt_side_before(&s->side, problem, side_space, stream);
+    bool fills = has_main && s->family->fills && s->family->fills(&s->main, &seen);
+    rapt_status status = rapt_side_before(&s->side, problem, fills, side_space, stream);
     if (!status && has_main) status = s->family->run(&s->main, &seen, main_space, stream);
     if (!status && has_rest) {
         status = s->rest_family->run(&s->rest, &rest, space_at(s, context, s->rest_offset), stream);

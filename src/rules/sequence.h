@@ -90,9 +90,13 @@ RAPT_INLINE int rapt_cache_entry(const rapt_problem *p, int b) {
     return -1;
 }
 
+RAPT_INLINE bool rapt_page_exists(const rapt_problem *p, int page) {
+    return page >= 0 && page < p->page_count;
+}
+
 /* A number read from the page table; -1 if out of range. */
 RAPT_INLINE int rapt_checked_page(const rapt_problem *p, int page) {
-    if (page >= 0 && page < p->page_count) return page;
+    if (rapt_page_exists(p, page)) return page;
     rapt_report(p, RAPT_FAULT_PAGE);
     return -1;
 }

@@ -54,6 +54,14 @@ EMU_ROUTINE void rapt_increment_release(int *at) {
     ++*at;
 }
 
+RAPT_INLINE void rapt_copy_unless_negative(int offset, const void *from, int number) {
+    rapt_copy_async(offset, from, number >= 0);
+}
+
+RAPT_INLINE uint64_t rapt_pinned_address(uint64_t address) {
+    return address;
+}
+
 RAPT_INLINE rapt_bytes16 rapt_load_fresh16(const rapt_bytes16 *at) {
     emu_access_global(at, sizeof *at, EMU_FRESH_READ);
     return *at;

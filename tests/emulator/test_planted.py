@@ -194,7 +194,7 @@ FAULTS = {
     "wait for a block that has not started": (
         ORDERED,
         [(r"\bdraws_first = [^;]*", "draws_first = false")],
-        r"3 more cannot start until one ends.*<warp>: waiting for another block at \w+\.\w+:\d+",
+        r"3 more cannot start until one ends.*warps 10 to 11: waiting for another block at \S+:\d+",
     ),
 }
 

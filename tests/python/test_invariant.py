@@ -122,3 +122,19 @@ def test_long_fp8_rows(device, window):
     for start, stop in [(1000, 1001), (1111, 2345), (2100, 2101), (2345, 2500)]:
         part = rapt.attention(q[:, start:stop], k[:, :stop], v[:, :stop], **options)
         assert torch.equal(part, whole[:, start:stop])
+
+
+@pytest.mark.parametrize("window", [None, (700, None)], ids=["whole", "window"])
+@pytest.mark.parametrize("cache_dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_a_long_row_is_the_same_in_one_block_or_shared_between_many(device, cache_dtype, window):
+    """Hopper folds fixed chunks of keys, of growing size, in one order."""
+    keys = 1700 if EMULATING else 20000
+    q = normal(1, 200, 2, 64, device=device, dtype=torch.bfloat16) * 4
+    k, v = (normal(1, keys, 1, 64, device=device, dtype=cache_dtype) for _ in "kv")
+    options = {"causal": True, "invariant": True, "window": window, "return_lse": True}
+    options |= {"out_dtype": torch.float32, "sinks": torch.ones(2, device=device)}
+    whole = rapt.attention(q, k, v, reserved_sms=1000, **options)
+    for start, stop in [(0, 1), (30, 170), (199, 200)]:
+        seen = slice(0, keys - 200 + stop)
+        part = rapt.attention(q[:, start:stop], k[:, seen], v[:, seen], **options)
+        assert all(torch.equal(x, y[:, start:stop]) for x, y in zip(part, whole, strict=True))

@@ -37,6 +37,8 @@ typedef struct rapt_family {
     const char *(*misfit)(const rapt_choice *choice, const rapt_problem *problem);
     rapt_status (*run)(const rapt_choice *choice, const rapt_problem *problem, void *workspace,
                        void *stream);
+    /* Optional: whether `run` itself does the work of rapt_side_lendable_fill. */
+    bool (*fills)(const rapt_choice *choice, const rapt_problem *problem);
     /* Optional: whether `run` leaves some sequences to a later family, which then runs `*rest`.
      * It is asked when planning, with a null workspace, and again for each run. */
     bool (*leaves)(const rapt_choice *choice, const rapt_problem *problem, void *workspace,

@@ -39,15 +39,14 @@ static int64_t token_bytes(rapt_view view) {
                : ANY_STRIDE;
 }
 
-/* The stride of a map's `end` axis, which reaches every token of every batch entry. */
-static int64_t end_bytes(rapt_view view) {
+int64_t rapt_map_end_bytes(rapt_view view) {
     return rapt_common_divisor(stride_bytes(view, RAPT_BATCH_AXIS), token_bytes(view));
 }
 
 static double end_extent(rapt_view view) {
     double bytes = (double)(view.entries - 1) * (double)stride_bytes(view, RAPT_BATCH_AXIS) +
                    (double)view.tokens * (double)token_bytes(view);
-    return bytes / (double)end_bytes(view) + 1.0;
+    return bytes / (double)rapt_map_end_bytes(view) + 1.0;
 }
 
 bool rapt_map_reaches(rapt_view view) {
@@ -60,13 +59,18 @@ bool rapt_map_reaches(rapt_view view) {
     return token_bytes(view) && end_extent(view) < INT32_MAX;
 }
 
+map_axes rapt_map_axes(rapt_view view) {
+    int64_t end = rapt_map_end_bytes(view);
+    return (map_axes){stride_bytes(view, RAPT_HEAD_AXIS) != 0, (int)(token_bytes(view) / end),
+                      (int)(stride_bytes(view, RAPT_BATCH_AXIS) / end)};
+}
+
 static rapt_status encode(rapt_view view, int heads, int tokens, tensor_map *map, map_axes *axes) {
     int element_bytes = rapt_type_size(view.tensor->type);
     int64_t head = stride_bytes(view, RAPT_HEAD_AXIS);
     int64_t token = token_bytes(view);
-    int64_t end = end_bytes(view);
-    *axes =
-        (map_axes){head != 0, (int)(token / end), (int)(stride_bytes(view, RAPT_BATCH_AXIS) / end)};
+    int64_t end = rapt_map_end_bytes(view);
+    *axes = rapt_map_axes(view);
     rapt_tensor_map_shape shape = {
         .base = view.tensor->data,
         .element_bytes = element_bytes,

@@ -17,6 +17,11 @@ rapt_view rapt_key_view(const rapt_problem *p, const rapt_tensor *tensor, int64_
 /* Whether TMA and 16-byte accesses can reach it. An absent tensor can be. */
 bool rapt_map_reaches(rapt_view view);
 
+/* The stride of a map's `end` axis, which reaches every token of every batch entry, and the steps
+ * along its axes. */
+int64_t rapt_map_end_bytes(rapt_view view);
+map_axes rapt_map_axes(rapt_view view);
+
 /* A map whose boxes are one panel of `tokens` tokens of `heads` heads; see MAP_ROW_EXTENT. */
 rapt_status rapt_map_make(rapt_view view, int heads, int tokens, tensor_map *map, map_axes *axes);
 

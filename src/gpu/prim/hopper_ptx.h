@@ -55,6 +55,20 @@ RAPT_INLINE void rapt_arrive_expecting(int barrier, int bytes) {
                  : "memory");
 }
 
+/* rapt_copy_async in fewer instructions, where a number's sign says whether there is a source. */
+RAPT_INLINE void rapt_copy_unless_negative(int offset, const void *from, int number) {
+    asm volatile("{ .reg .pred absent; setp.lt.s32 absent, %2, 0;"
+                 " cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }"
+                 :
+                 : "r"(rapt_shared_address(offset)), "l"(from), "r"(number));
+}
+
+/* Stops the compiler from taking a sum apart, and adding its terms again at each use. */
+RAPT_INLINE uint64_t rapt_pinned_address(uint64_t address) {
+    asm volatile("" : "+l"(address));
+    return address;
+}
+
 /* Arrives once this thread's earlier rapt_copy_async have landed. The barrier's count includes this
  * arrival. They are ordinary writes, so wgmma sees them only after a rapt_publish_shared. */
 RAPT_INLINE void rapt_arrive_after_copies(int barrier) {

@@ -97,6 +97,11 @@ static int64_t fill_blocks(const rapt_problem *p, const rapt_sequences *s, int64
     return groups(rapt_entries(p, s) * tokens, RAPT_FILL_TOKENS);
 }
 
+int rapt_side_lendable_fill(const rapt_problem *p) {
+    if (p->max_logit.type || p->dropout_state || p->k_new.type) return 0;
+    return (int)fill_blocks(p, &p->queries, p->len_q, false);
+}
+
 static rapt_status fill(const rapt_choice *side, const rapt_problem *p, void *stream) {
     bool backward = side->pass == RAPT_BACKWARD;
     bool everywhere = !rapt_side_needs_family(p);
@@ -129,9 +134,9 @@ static rapt_status append(const rapt_choice *side, const rapt_problem *p, void *
     return rapt_gpu_launch(side->kernels[APPEND], &launch, stream);
 }
 
-rapt_status rapt_side_before(const rapt_choice *side, const rapt_problem *p, void *workspace,
-                             void *stream) {
-    RAPT_TRY(fill(side, p, stream));
+rapt_status rapt_side_before(const rapt_choice *side, const rapt_problem *p, bool family_fills,
+                             void *workspace, void *stream) {
+    if (!family_fills) RAPT_TRY(fill(side, p, stream));
     return p->k_new.type ? append(side, p, workspace, stream) : RAPT_OK;
 }
 

@@ -26,10 +26,15 @@ bool rapt_side_needs_family(const rapt_problem *problem);
  * by the time that an overlapped kernel starts, and the lengths can be read at once. */
 bool rapt_side_precedes_family(const rapt_problem *problem);
 
+/* If forward's only side pass before the family would zero the queries in no sequence, how many
+ * calls of fill_tokens (device/fill.h) that is; else 0. A family may make them, and save a launch.
+ */
+int rapt_side_lendable_fill(const rapt_problem *problem);
+
 /* These run before and after the family, or with nothing between them. They take the caller's
  * problem and the side passes' own workspace, and need the device to be current. */
-rapt_status rapt_side_before(const rapt_choice *side, const rapt_problem *problem, void *workspace,
-                             void *stream);
+rapt_status rapt_side_before(const rapt_choice *side, const rapt_problem *problem,
+                             bool family_fills, void *workspace, void *stream);
 rapt_status rapt_side_after(const rapt_choice *side, const rapt_problem *problem, void *workspace,
                             void *stream);
 

@@ -1,5 +1,6 @@
 /* The decode family: few queries over many keys, and any problem that asks for splits. */
 #include "gpu/families/decode/tiling.h"
+#include "gpu/side/device/arguments.h"
 #include "gpu/side/passes.h"
 #include "rules/band.h"
 #include "rules/number.h"
@@ -196,6 +197,7 @@ static rapt_status choose(const rapt_problem *p, rapt_settings *settings, rapt_c
     if (may_split(&c, p)) {
         rapt_variant_start(&choice->variants[JOIN], "gpu/families/decode/device/join.cu",
                            "decode-join", RAPT_DECODE_JOIN_THREADS);
+        choice->variants[JOIN].shared_bytes = RAPT_FILL_TOKENS * sizeof(int);
     }
     reserve_workspace(p, &c, choice);
     memcpy(choice->config, &c, sizeof c);
@@ -232,31 +234,49 @@ static void deal(const rapt_choice *choice, const config *c, int slot, rapt_deco
     }
     /* With no second unit to start, a second block would only add parts to join. */
     int64_t keys_each = p->batch * units * seen_keys(p) / processors;
-    if (c->light && !a->ragged && p->batch * units <= processors &&
-        keys_each >= 2 * RAPT_DECODE_LEAST_SHARE)
+    if (c->light && p->batch * units <= processors && keys_each >= 2 * RAPT_DECODE_LEAST_SHARE)
         blocks = processors;
     int team_size = c->team_size ? c->team_size : team_size_for(units, blocks);
     a->team_size = rapt_divisor_of(team_size);
     a->teams = rapt_max((int)(blocks / team_size), 1);
     int64_t jobs = p->batch * groups(units, team_size);
     bool whole = seen_keys(p) <= 2 * RAPT_DECODE_LEAST_SHARE && !p->keys.max_length;
-    whole = whole ||
-            (!a->ragged && fills_evenly(jobs, a->teams, team_size, c->light ? processors : blocks));
-    a->splits = c->whole < 0 ? whole : c->whole;
+    bool even = fills_evenly(jobs, a->teams, team_size, c->light ? processors : blocks);
+    a->splits = c->whole < 0 ? whole || (even && !a->ragged) : c->whole;
+    bool one_token_each = !rapt_is_ragged(&p->queries) || p->len_q == p->batch;
+    if (even && c->whole < 0 && !a->splits && one_token_each) a->even_jobs = (int)jobs;
     if (a->splits && !a->ragged) a->teams = (int)groups(jobs, groups(jobs, a->teams));
 }
 
-static rapt_status run(const rapt_choice *choice, const rapt_problem *p, void *workspace,
-                       void *stream) {
+static int attend_slot(const rapt_choice *choice, const rapt_problem *p) {
+    return choice->variants[ATTEND_V_IN_K].source && v_is_in_k(p) ? ATTEND_V_IN_K : ATTEND;
+}
+
+/* All but the workspace. */
+static rapt_decode_arguments arguments_of(const rapt_choice *choice, const rapt_problem *p) {
     config c = config_of(choice);
-    int slot = choice->variants[ATTEND_V_IN_K].source && v_is_in_k(p) ? ATTEND_V_IN_K : ATTEND;
     rapt_decode_arguments a = {.problem = *p, .slot_rows = c.slot_rows, .width = c.width};
     a.group = rapt_divisor_of(rapt_group_size(p));
     if (p->page_table) a.page_size = rapt_divisor_of((int)p->page_size);
     a.ragged = rapt_is_ragged(&p->queries) || rapt_is_ragged(&p->keys) || p->queries.positions ||
                p->keys.positions;
-    a.settled = rapt_side_precedes_family(p);
-    deal(choice, &c, slot, &a);
+    deal(choice, &c, attend_slot(choice, p), &a);
+    if (a.splits != 1 && !has_long_sequences(&c, p)) a.fill_blocks = rapt_side_lendable_fill(p);
+    a.settled = !a.fill_blocks && rapt_side_precedes_family(p);
+    /* A length that is not written yet must not be reported as a fault. */
+    a.guesses = a.ragged && !a.settled && !p->faults && p->batch <= RAPT_DECODE_GUESSED;
+    return a;
+}
+
+static bool fills(const rapt_choice *choice, const rapt_problem *p) {
+    return rapt_side_lendable_fill(p) && arguments_of(choice, p).fill_blocks;
+}
+
+static rapt_status run(const rapt_choice *choice, const rapt_problem *p, void *workspace,
+                       void *stream) {
+    config c = config_of(choice);
+    int slot = attend_slot(choice, p);
+    rapt_decode_arguments a = arguments_of(choice, p);
     char *space = workspace;
     if (has_long_sequences(&c, p)) a.left_lengths = (int32_t *)(space + c.left_lengths);
     if (a.splits != 1) {
@@ -278,4 +298,5 @@ const rapt_family rapt_decode_family = {.name = "decode",
                                         .choose = choose,
                                         .misfit = misfit,
                                         .run = run,
+                                        .fills = fills,
                                         .leaves = leaves};

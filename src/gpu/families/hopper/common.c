@@ -1,5 +1,11 @@
 #include "gpu/families/hopper/common.h"
 
+bool rapt_hopper_gathers(const rapt_problem *p) {
+    return p->page_table && p->dim_v <= RAPT_HOPPER_MAX_DIM &&
+           rapt_map_end_bytes(rapt_key_view(p, &p->k, p->dim_qk)) <= UINT32_MAX &&
+           rapt_map_end_bytes(rapt_key_view(p, &p->v, p->dim_v)) <= UINT32_MAX;
+}
+
 bool rapt_hopper_stages_bias(const rapt_problem *p) {
     return p->bias.type && rapt_type_size(p->bias.type) == 2 && rapt_type_size(p->q.type) == 2 &&
            !p->keys.offsets && !p->keys.starts &&

@@ -55,6 +55,10 @@ bool rapt_hopper_forward_stages_bias(const rapt_choice *choice);
 bool rapt_hopper_backward_stages_bias(const rapt_choice *choice);
 bool rapt_hopper_backward_sums_bias(const rapt_choice *choice);
 
+/* Whether k and v can be copied key by key, and whether forward has planned to. */
+bool rapt_hopper_gathers(const rapt_problem *p);
+bool rapt_hopper_forward_gathers(const rapt_choice *choice);
+
 /* Whether that kernel can take the problem. Choosing says whether it will. */
 bool rapt_hopper_sums_bias(const rapt_problem *p);
 bool rapt_hopper_choose_bias_gradient(const rapt_problem *p, int entry_rows,

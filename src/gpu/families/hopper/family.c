@@ -81,6 +81,10 @@ static const char *misfit(const rapt_choice *choice, const rapt_problem *p) {
     if (staged && !rapt_hopper_stages_bias(p)) {
         return "bias needs contiguous rows, aligned to 16 bytes, at rising addresses";
     }
+    if (choice->pass == RAPT_FORWARD && rapt_hopper_forward_gathers(choice) &&
+        !rapt_hopper_gathers(p)) {
+        return "the tokens of k and v must lie under 4 GiB apart";
+    }
     if (choice->pass == RAPT_BACKWARD && rapt_hopper_backward_sums_bias(choice) &&
         !rapt_hopper_sums_bias(p)) {
         return "bias and d_bias need contiguous rows, aligned to 16 bytes, and len_k a multiple of "

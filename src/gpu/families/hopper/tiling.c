@@ -5,7 +5,10 @@
 /* The fewest that a consumer needs besides its tile's. */
 #define WORKING_REGISTERS 28
 
-#define SMALLEST_FAST_PIECE 32
+#define SMALLEST_FAST_PIECE 16
+
+/* The query rows that must read each value. */
+#define FEWEST_READERS_OF_A_COPY 1024
 
 /* Options that look at one head for a whole tile rule out packing. */
 int rapt_hopper_widest_pack_shift(const rapt_problem *p) {
@@ -30,7 +33,7 @@ static bool registers_hold(forward_shape s, int consumers, int tile_k) {
 }
 
 /* What takes a consumer's time and registers. Only the first four have been timed. */
-typedef enum score_kind { PLAIN, FP8, BIASED, DROPPED, OTHER } score_kind;
+typedef enum score_kind { PLAIN, FP8, BIASED, DROPPED, FOLDED, WIDENED, OTHER } score_kind;
 
 /* A way to tile heads whose two dims add up to `least_dims` or more, with neither over `widest`.
  * `rate` is its speed over long rows, and a tile costs as much again as `overhead` more keys. Both
@@ -52,13 +55,19 @@ static const tiling tilings[] = {
     {FP8, 0, 128, 3, 96, 1, 1060, 300},    {FP8, 0, 128, 2, 128, 1, 1000, 330},
     {BIASED, 0, 64, 4, 64, 1, 480, 200},   {BIASED, 0, 64, 2, 128, 1, 410, 180},
     {DROPPED, 0, 64, 3, 96, 1, 310, 150},  {DROPPED, 0, 64, 2, 128, 1, 270, 120},
+    {FOLDED, 0, 128, 2, 96, 0, 660, 185},  {WIDENED, 0, 128, 2, 128, 0, 700, 170},
 };
 
 static score_kind kind_of(const rapt_problem *p) {
     bool fp8 = p->q.type == RAPT_E4M3;
     if (p->mask.type || p->block_mask.type || (fp8 && p->max_logit.type)) return OTHER;
     if (p->dropout != 0.0f) return p->bias.type ? OTHER : DROPPED;
-    if (!p->bias.type) return fp8 ? FP8 : PLAIN;
+    if (!p->bias.type && fp8) return FP8;
+    if (!p->bias.type && rapt_max((int)p->dim_qk, (int)p->dim_v) <= 128) {
+        if (p->k.type != p->q.type) return WIDENED;
+        if (p->flags & RAPT_INVARIANT) return FOLDED;
+    }
+    if (!p->bias.type) return PLAIN;
     /* Invariant bits must not depend on the bias's layout. */
     return rapt_hopper_stages_bias(p) && !(p->flags & RAPT_INVARIANT) ? BIASED : OTHER;
 }
@@ -127,7 +136,7 @@ static rapt_status check_tile(forward_shape s) {
                          "kernels sets tile_k=%d, but here it must be a multiple of %d", s.tile_k,
                          key_step);
     }
-    if (s.element_bytes == 1 && rapt_min(s.tile_k, s.dim_v) > FORWARD_SQUARE) {
+    if (s.transposes && rapt_min(s.tile_k, s.dim_v) > FORWARD_SQUARE) {
         return rapt_fail(RAPT_UNSUPPORTED, "kernels sets tile_k=%d, but here it must be at most %d",
                          s.tile_k, FORWARD_SQUARE);
     }
@@ -139,8 +148,17 @@ static rapt_status check_tile(forward_shape s) {
 
 /* TMA takes a box for each piece of a step that lies in one page, and small boxes are slow. */
 static bool gathering_pays(const rapt_problem *p, int tile_k) {
-    return p->page_table &&
+    return rapt_hopper_gathers(p) &&
            (p->keys.starts || rapt_common_divisor(p->page_size, tile_k) < SMALLEST_FAST_PIECE);
+}
+
+/* A transposed copy of V is as large as V, so never for a cache, whose room may be mostly unused.
+ */
+static bool copying_pays(const rapt_problem *p) {
+    const rapt_sequences *keys = &p->keys;
+    bool cache = p->page_table || p->cache_index || keys->lengths || keys->length_sums;
+    int64_t readers = rapt_hopper_typical_length(p, &p->queries, p->len_q) * rapt_group_size(p);
+    return !cache && readers >= FEWEST_READERS_OF_A_COPY;
 }
 
 /* Spends what shared memory is left, the most useful buffers first. */
@@ -152,6 +170,8 @@ static void choose_buffers(const rapt_choice *choice, const rapt_problem *p,
         int low, high, wanted;
     } buffers[] = {
         {&shape->staged_bias, "staged_bias", 0, rapt_hopper_stages_bias(p), 1},
+        /* A tile that is widened in place stays longer in its buffer. */
+        {&shape->stages, NULL, 2, 8, shape->widens ? 3 : 2},
         {&shape->staged_out, "staged_out", 0, p->out.type != RAPT_F32, 1},
         {&shape->q_buffers, "q_buffers", 1, FORWARD_MAX_Q_BUFFERS, 2},
         {&shape->stages, "stages", 2, 8, 4},
@@ -162,6 +182,7 @@ static void choose_buffers(const rapt_choice *choice, const rapt_problem *p,
         int *count = buffers[i].count;
         *count = rapt_min(buffers[i].wanted, buffers[i].high);
         while (*count > buffers[i].low && !fits(choice, *shape)) --*count;
+        if (!buffers[i].name) continue;
         *count = rapt_hopper_setting(settings, buffers[i].name, *count, buffers[i].low,
                                      buffers[i].high, status);
     }
@@ -183,7 +204,10 @@ rapt_status rapt_hopper_choose_tiling(const rapt_choice *choice, const rapt_prob
     shape->turns = rapt_hopper_setting(settings, "turns", t->turns, 0, 1, &status);
     shape->widens = p->k.type != p->q.type;
     shape->gathers = rapt_hopper_setting(settings, "gathers", gathering_pays(p, shape->tile_k), 0,
-                                         p->page_table != NULL, &status);
+                                         rapt_hopper_gathers(p), &status);
+    bool fp8 = shape->element_bytes == 1;
+    shape->transposes = rapt_hopper_setting(settings, "transposes", fp8 && !copying_pays(p),
+                                            fp8 && shape->gathers, fp8, &status);
     RAPT_TRY(status);
     RAPT_TRY(check_tile(*shape));
     choose_buffers(choice, p, settings, shape, &status);

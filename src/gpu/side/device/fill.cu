@@ -1,76 +1,7 @@
 /* Writes what no family does: tokens in no sequence, every token of an empty problem, max_logit's
  * first value and dropout_state. */
-#include "gpu/side/device/side.h"
+#include "gpu/side/device/fill.h"
 #include "rules/dropout.h"
-#include "rules/softmax.h"
-
-enum { OUTSIDE = -1, LEAVE = -2 };
-
-/* A block's tokens, numbered through all entries of the batch axis. */
-typedef struct token_run {
-    int64_t first;
-    int tokens_per_entry;
-    const int *sequence; /* of each token, or OUTSIDE, or LEAVE if it is not to be written */
-} token_run;
-
-RAPT_INLINE token_run classify(const rapt_fill_arguments *a, bool keys, int block) {
-    const rapt_problem *p = &a->problem;
-    const rapt_sequences *s = keys ? &p->keys : &p->queries;
-    int *sequence = (int *)rapt_shared(0);
-    token_run run = {(int64_t)block * RAPT_FILL_TOKENS, (int)(keys ? p->len_k : p->len_q),
-                     sequence};
-    if (rapt_thread() < RAPT_FILL_TOKENS) {
-        int entry = (int)((run.first + rapt_thread()) / run.tokens_per_entry);
-        int token = (int)((run.first + rapt_thread()) % run.tokens_per_entry);
-        int found = LEAVE;
-        if (entry < rapt_entries(p, s)) {
-            int b = rapt_sequence_near(p, s, entry, token);
-            if (b < 0 || !rapt_span_has(rapt_sequence(p, s, run.tokens_per_entry, b), token)) {
-                found = OUTSIDE;
-            } else if (a->everywhere) {
-                found = b;
-            }
-        }
-        sequence[rapt_thread()] = found;
-    }
-    rapt_barrier();
-    return run;
-}
-
-RAPT_INLINE void zero_token(const rapt_tensor *t, int entry, int token, int heads, int dim) {
-    int pieces = t->type ? rapt_ceil_div(dim, RAPT_PIECE) : 0;
-    for (int i = rapt_lane(); i < heads * pieces; i += RAPT_LANES) {
-        int64_t row = rapt_row_offset(t, entry, token, i / pieces);
-        rapt_store_piece(rapt_piece_at(t, t->type, row, i % pieces * RAPT_PIECE, dim),
-                         rapt_zero_piece());
-    }
-}
-
-RAPT_INLINE void save_empty_rows(const rapt_problem *p, int entry, int token, int b) {
-    for (int head = rapt_lane(); head < p->heads_q; head += RAPT_LANES) {
-        float sink = b < 0 ? -RAPT_INFINITY : rapt_head_value(&p->sinks, b, head, -RAPT_INFINITY);
-        rapt_save_row(p, entry, token, head, rapt_finish_row(-RAPT_INFINITY, 0.0f, sink).stats);
-    }
-}
-
-RAPT_INLINE void fill_tokens(const rapt_fill_arguments *a, bool keys, int block) {
-    const rapt_problem *p = &a->problem;
-    token_run run = classify(a, keys, block);
-    for (int i = rapt_warp(); i < RAPT_FILL_TOKENS; i += RAPT_SIDE_THREADS / RAPT_LANES) {
-        if (run.sequence[i] == LEAVE) continue;
-        int entry = (int)((run.first + i) / run.tokens_per_entry);
-        int token = (int)((run.first + i) % run.tokens_per_entry);
-        if (keys) {
-            zero_token(&p->d_k, entry, token, (int)p->heads_kv, (int)p->dim_qk);
-            zero_token(&p->d_v, entry, token, (int)p->heads_kv, (int)p->dim_v);
-        } else if (a->backward) {
-            zero_token(&p->d_q, entry, token, (int)p->heads_q, (int)p->dim_qk);
-        } else {
-            zero_token(&p->out, entry, token, (int)p->heads_q, (int)p->dim_v);
-            save_empty_rows(p, entry, token, run.sequence[i]);
-        }
-    }
-}
 
 /* All of it: the family then writes the pairs of tokens that share a sequence. */
 RAPT_INLINE void zero_bias_gradient(const rapt_problem *p, int block, int blocks) {
@@ -112,7 +43,8 @@ RAPT_INLINE void fill(const rapt_fill_arguments *a) {
     int bias_block = block - a->query_blocks - a->key_blocks;
     if (bias_block < 0) {
         bool keys = block >= a->query_blocks;
-        fill_tokens(a, keys, keys ? block - a->query_blocks : block);
+        fill_task task = {(bool)a->backward, (bool)a->everywhere, keys};
+        fill_tokens(&a->problem, task, keys ? block - a->query_blocks : block, RAPT_SIDE_THREADS);
     } else if (bias_block < a->bias_blocks) {
         zero_bias_gradient(&a->problem, bias_block, a->bias_blocks);
     }

@@ -25,6 +25,13 @@
 /* Past this many query tokens, a sequence is better off with a prefill family. */
 #define RAPT_DECODE_MOST_TOKENS 16
 
+/* The most sequences that are scheduled before their lengths are known to be written. */
+#define RAPT_DECODE_GUESSED 32
+
+typedef struct rapt_decode_spans {
+    rapt_span queries, keys;
+} rapt_decode_spans;
+
 typedef struct rapt_decode_unit {
     int b, kv_head;
     int first_token;     /* of the sequence, on q's token axis */
@@ -46,9 +53,13 @@ typedef struct rapt_decode_arguments {
     int slot_rows, width;
     rapt_divisor group, page_size, team_size;
     int teams;
-    int ragged;  /* sequences can differ, so the schedule depends on the device's memory */
-    int settled; /* the previous kernel is a side pass, which writes no lengths */
-    int splits;  /* equal parts of each unit; 0 gives each team an equal share of all keys */
+    int ragged;    /* sequences can differ, so the schedule depends on the device's memory */
+    int settled;   /* the previous kernel is a side pass, which writes no lengths */
+    int splits;    /* equal parts of each unit; 0 gives each team an equal share of all keys */
+    int guesses;   /* see attend */
+    int even_jobs; /* if all sequences prove equally long, whole ones of so many jobs fill the card
+                    */
+    int fill_blocks; /* of queries in no sequence, which the join zeroes while it waits */
 } rapt_decode_arguments;
 
 /* With equal shares, a block may finish one split unit and then open another. */
@@ -77,7 +88,7 @@ RAPT_INLINE int rapt_decode_column_step(int grouped, int side_warps) {
 typedef struct rapt_decode_map {
     int qv;
     int ring, stage_bytes, stage_v; /* stage_v is within a stage */
-    int weights, traded;
+    int weights, traded, spans;
     int bytes;
 } rapt_decode_map;
 
@@ -92,7 +103,8 @@ RAPT_INLINE rapt_decode_map rapt_decode_map_of(rapt_decode_shape s) {
         map.stage_v + (s.v_in_k ? 0 : s.tile_k * RAPT_TILE_PITCH(s.dim_v / s.packing));
     map.weights = map.ring + s.stages * map.stage_bytes;
     map.traded = map.weights + trading_rows * RAPT_TILE_PITCH(s.tile_k);
-    map.bytes = map.traded + trading_rows * s.side_warps * 4;
+    map.spans = map.traded + trading_rows * s.side_warps * 4;
+    map.bytes = map.spans + RAPT_DECODE_GUESSED * (int)sizeof(rapt_decode_spans);
     return map;
 }
 

@@ -162,22 +162,40 @@ RAPT_INLINE void take_over(const rapt_decode_arguments *a, bool *started) {
     RAPT_EACH (part, 2) a->records[rapt_decode_slot(a, rapt_block(), part)].parts = 0;
 }
 
-/* If the lengths cannot change, the work is scheduled while the previous kernel still runs. */
+/* The first segment is scheduled while the previous kernel still runs. Unless that is a side pass,
+ * it may yet write the lengths. A block that `guesses` therefore schedules from a copy of them,
+ * which it checks before it loads anything else. */
 RAPT_INLINE void attend(const rapt_decode_arguments *a) {
     bool started = false;
-    if (a->ragged && !a->settled) take_over(a, &started);
+    if (a->ragged && !a->settled && !a->guesses) take_over(a, &started);
     if (a->ragged && a->settled) rapt_fence();
-    cursor c = a->ragged ? ragged_start(a) : uniform_start(a);
-    while (c.left > 0 && c.b < a->problem.batch) {
-        segment s = next_segment(a, &c);
-        if (!s.record.unit.rows) continue;
+    bool scheduled = false, copies = a->guesses;
+    cursor c = {0, 0, 0, 0};
+    segment s;
+    s.record.unit.rows = 0;
+    RAPT_NO_UNROLL
+    for (;;) {
+        if (copies) {
+            rapt_barrier();
+            if (block_any(keep_spans(&a->problem, started))) scheduled = false;
+            rapt_barrier();
+        }
+        if (!scheduled) c = a->ragged ? ragged_start(a) : uniform_start(a);
+        if (!scheduled || !copies) {
+            s.record.unit.rows = 0;
+            while (!s.record.unit.rows && c.left > 0 && c.b < a->problem.batch)
+                s = next_segment(a, &c);
+        }
+        scheduled = true;
+        copies = a->guesses && !started;
         take_over(a, &started);
+        if (copies) continue;
+        if (!s.record.unit.rows) return;
         warp_state w;
         attend_segment(a, &s, &w);
         store_segment(a, &s, &w);
         rapt_barrier();
     }
-    take_over(a, &started);
 }
 
 #endif

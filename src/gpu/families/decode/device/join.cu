@@ -2,6 +2,7 @@
  * a unit divide its output between them, so the work stays even however the keys were split.
  * Neighbouring lanes take different parts of the same piece of a row. */
 #include "gpu/families/decode/device/rows.h"
+#include "gpu/side/device/fill.h"
 #include "gpu/side/device/partial.h"
 
 RAPT_INLINE rapt_partial join_lanes(rapt_partial own, int lanes) {
@@ -28,6 +29,13 @@ RAPT_INLINE rapt_partial load_part(const rapt_decode_arguments *a, int first_blo
 RAPT_INLINE void join(const rapt_decode_arguments *a) {
     const rapt_problem *p = &a->problem;
     rapt_release_next();
+    /* The attend kernel let this one start only once all earlier work had ended. */
+    if (rapt_block() < a->fill_blocks) rapt_fence();
+    for (int block = rapt_block(); block < a->fill_blocks; block += rapt_block_count()) {
+        fill_task queries = {false, false, false};
+        fill_tokens(p, queries, block, RAPT_DECODE_JOIN_THREADS);
+        rapt_barrier();
+    }
     rapt_await_previous();
     if (!a->records[rapt_block()].parts) return;
     rapt_decode_record record = a->records[rapt_block()];

@@ -34,6 +34,26 @@ RAPT_INLINE bool is_left(const rapt_decode_arguments *a, rapt_span queries) {
     return a->left_lengths && queries.length > RAPT_DECODE_MOST_TOKENS;
 }
 
+RAPT_INLINE rapt_decode_spans *kept_spans(int b) {
+    return (rapt_decode_spans *)rapt_shared(shared_map().spans) + b;
+}
+
+RAPT_INLINE bool spans_differ(rapt_span x, rapt_span y) {
+    return (x.start != y.start) | (x.length != y.length) | (x.position != y.position);
+}
+
+/* Copies this thread's sequence into shared memory. If it `compares`, says whether that changed. */
+RAPT_INLINE bool keep_spans(const rapt_problem *p, bool compares) {
+    if (rapt_thread() >= p->batch) return false;
+    rapt_decode_spans *kept = kept_spans(rapt_thread());
+    rapt_decode_spans now = {rapt_query_span(p, rapt_thread()), rapt_key_span(p, rapt_thread())};
+    if (compares && !spans_differ(kept->queries, now.queries) &&
+        !spans_differ(kept->keys, now.keys))
+        return false;
+    *kept = now;
+    return true;
+}
+
 RAPT_INLINE sequence sequence_of(const rapt_decode_arguments *a, int b, bool ragged) {
     const rapt_problem *p = &a->problem;
     sequence s = {{0, (int)p->len_q, (int)p->queries.position},
@@ -41,7 +61,10 @@ RAPT_INLINE sequence sequence_of(const rapt_decode_arguments *a, int b, bool rag
                   0,
                   0,
                   a->splits};
-    if (ragged) {
+    if (ragged && a->guesses) {
+        s.queries = kept_spans(b)->queries;
+        s.keys = kept_spans(b)->keys;
+    } else if (ragged) {
         s.queries = rapt_query_span(p, b);
         s.keys = rapt_key_span(p, b);
     }
@@ -65,9 +88,12 @@ RAPT_INLINE int64_t wide_quotient(int64_t dividend, int64_t divisor) {
     return (int64_t)((uint64_t)dividend / (uint64_t)divisor);
 }
 
-/* This team's stretch of a line, with `into` counted from the line's start. */
-RAPT_INLINE cursor stretch_of(const rapt_decode_arguments *a, int64_t total) {
-    int64_t share = wide_quotient(total + a->teams - 1, a->teams);
+/* This team's stretch of a line, with `into` counted from the line's start. If the jobs are
+ * `even`, it takes whole ones. */
+RAPT_INLINE cursor stretch_of(const rapt_decode_arguments *a, int64_t total, bool even) {
+    int64_t share = even ? wide_quotient(total + a->even_jobs - 1, a->even_jobs) *
+                               rapt_ceil_div(a->even_jobs, a->teams)
+                         : wide_quotient(total + a->teams - 1, a->teams);
     if (!a->splits && share < RAPT_DECODE_LEAST_SHARE) share = RAPT_DECODE_LEAST_SHARE;
     int64_t begin = share * rapt_quotient(rapt_block(), a->team_size);
     cursor c = {0, begin, total - begin < share ? total - begin : share, share};
@@ -95,32 +121,56 @@ RAPT_INLINE int64_t sum_before(int64_t value, int64_t *total) {
     return before;
 }
 
-/* Each thread adds up a run of sequences, and the one whose run holds the start says where. */
-RAPT_INLINE cursor ragged_start(const rapt_decode_arguments *a) {
-    int run = rapt_ceil_div((int)a->problem.batch, THREADS);
-    int first = rapt_thread() * run;
-    int end = rapt_min(first + run, (int)a->problem.batch);
+/* Whether any of the block's threads votes. A barrier must come before the next call. */
+RAPT_INLINE bool block_any(bool vote) {
+    int *votes = (int *)rapt_shared(16 + 8 * THREADS / RAPT_LANES);
+    vote = rapt_any(vote);
+    if (rapt_lane() == 0) votes[rapt_warp()] = vote;
+    rapt_barrier();
+    for (int warp = 0; warp < THREADS / RAPT_LANES; warp++) vote |= votes[warp] != 0;
+    return vote;
+}
+
+/* The run of sequences that this thread adds up. */
+RAPT_INLINE rapt_interval own_sequences(const rapt_decode_arguments *a) {
+    int batch = (int)a->problem.batch, run = rapt_ceil_div(batch, THREADS);
+    int first = rapt_min(rapt_thread() * run, batch);
+    rapt_interval own = {first, rapt_min(first + run, batch)};
+    return own;
+}
+
+RAPT_INLINE int64_t own_cost(const rapt_decode_arguments *a) {
+    rapt_interval own = own_sequences(a);
     int64_t cost = 0;
     RAPT_NO_UNROLL
-    for (int b = first; b < end; b++) {
+    for (int b = own.begin; b < own.end; b++) {
         sequence s = sequence_of(a, b, true);
         cost += cost_of(s);
         if (a->left_lengths && rapt_block() == 0)
             a->left_lengths[b] = is_left(a, s.queries) ? s.queries.length : 0;
     }
+    return cost;
+}
+
+/* The thread whose run holds the start says where. */
+RAPT_INLINE cursor ragged_start(const rapt_decode_arguments *a) {
+    int64_t cost = own_cost(a);
+    rapt_interval own = own_sequences(a);
+    int first = own.begin;
     int64_t total;
     int64_t before = sum_before(cost, &total);
-    cursor c = stretch_of(a, total);
-    if (c.left <= 0) return c;
-
+    bool even = a->even_jobs && !block_any(cost * a->problem.batch != total * (own.end - first));
+    cursor c = stretch_of(a, total, even);
     int64_t *found = (int64_t *)rapt_shared(0);
     if (c.into >= before && c.into < before + cost) {
         found[0] = first;
         found[1] = c.into - before;
     }
     rapt_barrier();
-    c.b = (int)found[0];
-    c.into = found[1];
+    if (c.left > 0) {
+        c.b = (int)found[0];
+        c.into = found[1];
+    }
     rapt_barrier();
     return c;
 }
@@ -128,7 +178,7 @@ RAPT_INLINE cursor ragged_start(const rapt_decode_arguments *a) {
 /* It reads no memory. */
 RAPT_INLINE cursor uniform_start(const rapt_decode_arguments *a) {
     int64_t each = cost_of(sequence_of(a, 0, false));
-    cursor c = stretch_of(a, each * a->problem.batch);
+    cursor c = stretch_of(a, each * a->problem.batch, false);
     c.b = (int)wide_quotient(c.into, each);
     c.into -= c.b * each;
     return c;

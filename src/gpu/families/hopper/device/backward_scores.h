@@ -71,7 +71,7 @@ RAPT_INLINE void exact_exponents(const backward_arguments *a, step_place at, flo
 }
 
 RAPT_INLINE void find_probabilities(const backward_arguments *a, step_place at, float *s) {
-    float scale = score_unit(&a->p, a->p.scale);
+    float scale = pending_scale(&a->p, a->p.scale);
     if (__builtin_expect(at.flags & STEP_HUGE, 0)) {
         exact_exponents(a, at, s, scale);
     } else {

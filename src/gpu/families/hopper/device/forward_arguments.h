@@ -3,7 +3,11 @@
 #define RAPT_HOPPER_FORWARD_ARGUMENTS_H
 
 #include "gpu/families/hopper/device/arguments.h"
+#include "gpu/families/hopper/device/chunks.h"
 #include "rules/divisor.h"
+
+#define TRANSPOSE_THREADS 256
+#define JOIN_THREADS 64
 
 /* fp8 values are transposed in place, in squares of this many keys by as many columns. */
 #define FORWARD_SQUARE 128
@@ -11,6 +15,13 @@
 /* Enough that a record is never overwritten in use, with up to FORWARD_MAX_Q_BUFFERS. */
 #define FORWARD_RECORDS 8
 #define FORWARD_MAX_Q_BUFFERS 4
+
+/* What gathering needs of k or v, besides its map's axes. */
+typedef struct gathered_tensor {
+    const char *data;
+    int64_t head_bytes;
+    uint32_t place_bytes; /* the stride of the map's `end` axis */
+} gathered_tensor;
 
 typedef struct forward_arguments {
     tensor_map q, k, v, out, bias;
@@ -20,6 +31,8 @@ typedef struct forward_arguments {
     int piece_keys;    /* keys in one box of k or v */
     int key_alignment; /* a tile's first key is a multiple of this */
     rapt_divisor page_size;
+    gathered_tensor gathered_k, gathered_v;
+    chunk_workspace chunks;
     rapt_tile_map tile_map;
     rapt_problem p;
 } forward_arguments;
@@ -28,6 +41,18 @@ typedef struct zero_counter_arguments {
     uint32_t *counter;
 } zero_counter_arguments;
 
+typedef struct join_arguments {
+    rapt_problem p;
+    chunk_workspace chunks;
+    int tile_k, width; /* forward's TILE_K and DIM_V */
+} join_arguments;
+
+typedef struct transpose_arguments {
+    rapt_problem p;
+    uint8_t *blocks; /* (KV head, block, dim, key) */
+    int block_count, block_keys;
+} transpose_arguments;
+
 /* One tile of queries, as the scheduler describes it to the other warps. */
 typedef struct forward_record {
     rapt_band band;
@@ -35,13 +60,17 @@ typedef struct forward_record {
     int query_start, query_position, key_start, entry;
     int first_seen;          /* the first key that any of its rows sees */
     int first_column, steps; /* no steps: there is no more work */
+    int chunk;               /* when CHUNKED, a record covers one chunk of its tile's keys */
+    bool opens, closes;      /* it is the first of the block's fold; it is the last */
 } forward_record;
 
 typedef struct forward_shape {
     int element_bytes, dim_qk, dim_v;
     int consumers, tile_k, stages, q_buffers;
     int staged_out, staged_bias, turns;
-    int widens, gathers; /* the cache is fp8 under 16-bit queries; it is copied key by key */
+    int widens;     /* the cache is fp8 under 16-bit queries */
+    int gathers;    /* it is copied key by key */
+    int transposes; /* fp8 queries take V as it lies, and not from a transposed copy */
 } forward_shape;
 
 /* What a consumer's output, scores and weights take. */
@@ -58,8 +87,22 @@ typedef struct forward_layout {
     int total;
 } forward_layout;
 
+/* Widening is too much work for the copiers, so where registers allow it has a warpgroup of its
+ * own. */
+#define FORWARD_HAS_WIDENERS(widens, consumers, dim_v, tile_k)                                     \
+    ((widens) && (consumers) == 2 && (dim_v) <= 128 && (tile_k) <= 128 && (tile_k) % 32 == 0)
+
+/* Whether a consumer's registers also hold the fold of its chunks (chunks.h). */
+#define FORWARD_FOLD_FITS(consumers, dim_v, tile_k)                                                \
+    (FORWARD_TILE_REGISTERS(dim_v, tile_k, 2) + (dim_v) / 2 + 32 <=                                \
+     FORWARD_MOST_REGISTERS(consumers))
+
 RAPT_INLINE int forward_whole_squares(int count) {
     return rapt_ceil_div(count, FORWARD_SQUARE) * FORWARD_SQUARE;
+}
+
+RAPT_INLINE int forward_transposed_rows(forward_shape s) {
+    return s.transposes ? forward_whole_squares(s.dim_v) : s.dim_v;
 }
 
 RAPT_INLINE forward_layout forward_layout_of(forward_shape s) {
@@ -68,8 +111,8 @@ RAPT_INLINE forward_layout forward_layout_of(forward_shape s) {
     forward_layout at;
     at.q_bytes = hopper_tile_bytes(HOPPER_GROUP_ROWS, s.dim_qk, s.element_bytes);
     at.k_bytes = hopper_tile_bytes(s.tile_k, s.dim_qk, s.element_bytes);
-    at.v_bytes = fp8 ? forward_whole_squares(s.dim_v) * forward_whole_squares(s.tile_k)
-                     : hopper_tile_bytes(s.tile_k, s.dim_v, 2);
+    at.v_bytes = hopper_tile_bytes(s.tile_k, s.dim_v, 2);
+    if (fp8) at.v_bytes = hopper_tile_bytes(forward_transposed_rows(s), s.tile_k, 1);
     at.bias_bytes =
         s.staged_bias ? hopper_tile_bytes(s.consumers * HOPPER_GROUP_ROWS, s.tile_k, 2) : 0;
     at.out_bytes = s.staged_out || fp8 ? hopper_tile_bytes(HOPPER_WARP_ROWS, s.dim_v, 2) : 0;

@@ -1,11 +1,8 @@
-/* What the copiers do to an fp8 tile, in place, before the products can read it. */
+/* What the converters do to an fp8 tile, in place, before the products can read it. */
 #ifndef RAPT_HOPPER_FORWARD_CONVERSIONS_H
 #define RAPT_HOPPER_FORWARD_CONVERSIONS_H
 
 #include "gpu/families/hopper/device/forward_common.h"
-
-/* Each copier has this many of a step's keys. */
-#define COPIER_KEYS (TILE_K / COPIERS)
 
 /* A lane's part of eight rows of one fp8 panel: both halves of the panel, in two of the rows. */
 typedef struct narrow_rows {
@@ -43,13 +40,13 @@ RAPT_INLINE void write_wide(int rows_at, int lane, int type, narrow_rows narrow,
     }
 }
 
-/* Widens a copier's rows to `type`, eight at a time. An fp8 panel becomes two, which overwrite only
- * itself and those before it. */
-RAPT_INLINE void widen_tile(landing from, int type, int copier) {
+/* Widens a converter's rows to `type`, eight at a time. An fp8 panel becomes two, which overwrite
+ * only itself and those before it. */
+RAPT_INLINE void widen_tile(landing from, int type, int converter) {
     const int panel_bytes = TILE_K * RAPT_PANEL_BYTES, group_bytes = 8 * RAPT_PANEL_BYTES;
-    const int groups = COPIER_KEYS / 8, count = groups * hopper_panels(from.dim, 1);
+    const int groups = TILE_K / CONVERTERS / 8, count = groups * hopper_panels(from.dim, 1);
     int lane = rapt_thread_anew() & 31;
-    int narrow_at = from.tile + copier * groups * group_bytes;
+    int narrow_at = from.tile + converter * groups * group_bytes;
     int wide_at = narrow_at - widening_room(from.dim);
     narrow_rows next = read_narrow(narrow_at, lane);
     RAPT_EACH (n, count) {
@@ -111,16 +108,17 @@ RAPT_INLINE void transpose_blocks(int square, int keys, int columns, int distanc
 }
 
 /* fp8 products cannot transpose, so V becomes (columns, keys). Each 16 keys go in the order 0, 1,
- * 8, 9, 2, 3, 10, 11 and so on, in which a thread holds their weights. `copier` is a constant. */
-RAPT_INLINE void transpose_tile(int tile, int copier) {
-    RAPT_ASSUME(!FP8 || TILE_K <= FORWARD_SQUARE || DIM_V <= FORWARD_SQUARE,
+ * 8, 9, 2, 3, 10, 11 and so on, in which a thread holds their weights. `converter` is a constant.
+ */
+RAPT_INLINE void transpose_tile(int tile, int converter) {
+    RAPT_ASSUME(!TRANSPOSES || TILE_K <= FORWARD_SQUARE || DIM_V <= FORWARD_SQUARE,
                 "with one row or column of squares, each stays where it landed");
     RAPT_EACH (n, rapt_ceil_div(rapt_max(TILE_K, DIM_V), FORWARD_SQUARE)) {
         int keys = TILE_K - (TILE_K > FORWARD_SQUARE ? n * FORWARD_SQUARE : 0);
         int columns = DIM_V - (DIM_V > FORWARD_SQUARE ? n * FORWARD_SQUARE : 0);
-        RAPT_EACH (k, 8 / COPIERS) {
+        RAPT_EACH (k, 8 / CONVERTERS) {
             transpose_blocks(tile + n * FORWARD_SQUARE * FORWARD_SQUARE, keys, columns,
-                             COPIERS * k + copier);
+                             CONVERTERS * k + converter);
         }
     }
 }

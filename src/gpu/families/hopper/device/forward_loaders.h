@@ -1,37 +1,52 @@
 /* Forward's first two producer warps. The scheduler finds tiles and loads Q. The planner describes
- * each step to the consumers and, unless the copiers gather them, loads K and V. */
+ * each step to the consumers and, unless the copiers do, loads K and V. */
 #ifndef RAPT_HOPPER_FORWARD_LOADERS_H
 #define RAPT_HOPPER_FORWARD_LOADERS_H
 
-#include "gpu/families/hopper/device/forward_common.h"
+#include "gpu/families/hopper/device/forward_pages.h"
 #include "gpu/persistent/device/schedule.h"
 
 /* The next tile is claimed this many steps before it is needed. Sooner would balance worse. */
 #define CLAIM_AHEAD 3
 
-RAPT_INLINE void describe_tile(const forward_arguments *a, scheduled_work work,
-                               forward_record *record) {
+/* Describes a tile or, when CHUNKED, the n-th of its chunks that this ticket takes. Returns how
+ * many records the ticket has. */
+RAPT_INLINE int describe_tile(const forward_arguments *a, scheduled_work work, int n,
+                              forward_record *record) {
     const rapt_problem *p = &a->p;
     rapt_span queries = rapt_query_span(p, work.batch);
     rapt_span keys = rapt_key_span(p, work.batch);
     rapt_band band = rapt_band_of(p, queries, keys);
     int first_row = work.block * a->schedule.block_tokens;
+    uint32_t parts = CHUNKED ? a->chunks.parts : 1;
     record->band = band;
     record->batch = work.batch;
-    record->head = work.unit << a->pack_shift;
+    record->head = work.unit / parts << a->pack_shift;
     record->first_row = first_row;
     record->query_start = queries.start;
     record->query_position = queries.position;
     record->key_start = keys.start;
     record->entry = rapt_cache_entry(p, work.batch);
 
-    /* A tile that sees nothing takes one step past the last key, and so writes zeros. */
     rapt_interval seen = rapt_band_any(&band, first_row, a->schedule.block_tokens);
+    int records = 1;
+    if (CHUNKED) {
+        rapt_interval chunks = chunks_touching(seen, TILE_K);
+        int end = chunks.end - (int)(work.unit % parts), chunk = end - 1 - n * (int)parts;
+        records = rapt_max((end - chunks.begin + (int)parts - 1) / (int)parts, parts == 1);
+        record->chunk = chunk;
+        record->opens = parts > 1 || n == 0;
+        record->closes = parts == 1 && n + 1 == records;
+        seen.begin = rapt_max(seen.begin, chunk_start(rapt_max(chunk, 0), TILE_K));
+        seen.end = rapt_min(seen.end, chunk_start(rapt_max(chunk + 1, 0), TILE_K));
+    }
+    /* A tile that sees nothing takes one step past the last key, and so writes zeros. */
     if (seen.end <= seen.begin) seen.end = (seen.begin = band.columns + TILE_K) + 1;
     int first_column = seen.begin - (uint32_t)seen.begin % a->key_alignment;
     record->first_seen = seen.begin;
     record->first_column = first_column;
     record->steps = rapt_ceil_div(seen.end - first_column, TILE_K);
+    return records;
 }
 
 RAPT_INLINE rapt_corner query_corner(const forward_arguments *a, const forward_record *record,
@@ -50,6 +65,7 @@ RAPT_INLINE void load_queries(const forward_arguments *a, int tile) {
     for (int consumer = 0; consumer < CONSUMERS; consumer++) {
         int slot = q_slot(tile, consumer);
         rapt_corner corner = query_corner(a, record, consumer);
+        /* The consumer has made the last scores of the tile that had this buffer. */
         rapt_wait(AT.q_empty + 8 * slot, q_parity(tile) ^ 1);
         if (rapt_elect()) {
             rapt_arrive_expecting(AT.q_full + 8 * slot, AT.q_bytes);
@@ -62,86 +78,115 @@ RAPT_INLINE void load_queries(const forward_arguments *a, int tile) {
 RAPT_INLINE void schedule_tiles(const forward_arguments *a) {
     schedule_cursor cursor = {0, 0, 0};
     int ticket = rapt_block();
-    for (int tile = 0;; tile++) {
+    for (int tile = 0;; ticket = next_ticket(&a->schedule, ticket)) {
         scheduled_work work = find_work(&a->schedule, &a->p, false, &cursor, ticket);
         /* All lanes write the same record, so that its arithmetic takes uniform registers. */
         work = scheduled_work{rapt_uniform(work.batch), rapt_uniform(work.unit),
                               rapt_uniform(work.block), 0};
-        record_of(tile)->steps = 0;
-        if (work.batch >= 0) describe_tile(a, work, record_of(tile));
-        rapt_warp_barrier();
-        warp_arrive(AT.record_full);
-        if (work.batch < 0) return;
-        load_queries(a, tile);
-        rapt_wait(AT.record_wanted, tile & 1);
-        ticket = next_ticket(&a->schedule, ticket);
+        for (int n = 0, records = 1; n < records; n++, tile++) {
+            record_of(tile)->steps = 0;
+            if (work.batch >= 0) records = describe_tile(a, work, n, record_of(tile));
+            if (!records) break;
+            rapt_warp_barrier();
+            warp_arrive(AT.record_full);
+            if (work.batch < 0) return;
+            load_queries(a, tile);
+            /* The other producers have read this record, and are near its last step. */
+            rapt_wait(AT.record_wanted, tile & 1);
+        }
     }
 }
 
-/* Which keys a step takes. `record` is null before the first step. Paged keys come in pieces that
- * each lie in one page, and `place` is where this lane's first piece lies. */
+/* Which keys a step takes. `record` is null before the first step. */
 typedef struct key_range {
     const forward_record *record;
     int kv_head, column;
-    rapt_place place;
+    lane_piece piece; /* paged keys in boxes */
+    lane_keys places; /* gathered ones */
 } key_range;
 
-RAPT_INLINE rapt_place piece_place(const forward_arguments *a, const forward_record *record,
-                                   int column) {
-    rapt_place place = {record->entry, record->key_start + column};
-    if (!PAGED || column >= record->band.columns) return place;
-    int number = rapt_quotient(place.token, a->page_size);
-    return rapt_place{rapt_page(&a->p, place.entry, number),
-                      place.token - number * a->page_size.value};
-}
-
-/* This reads the page table, so it comes before the wait for a free slot. */
-RAPT_INLINE key_range find_keys(const forward_arguments *a, const forward_record *record,
-                                int kv_head, int column) {
-    key_range keys = {record, kv_head, column, {0, 0}};
-    int row = rapt_lane() * a->piece_keys;
-    if (PAGED && row < TILE_K) keys.place = piece_place(a, record, column + row);
-    return keys;
-}
-
-RAPT_INLINE void load_pieces(const forward_arguments *a, key_range keys, landing to,
-                             const tensor_map *map, map_axes axes, int barrier) {
-    int row = PAGED ? rapt_lane() * a->piece_keys : 0;
-    RAPT_NO_UNROLL
-    for (bool found = PAGED; row < TILE_K; row += PAGED ? RAPT_LANES * a->piece_keys : TILE_K) {
-        rapt_place place = found ? keys.place : piece_place(a, keys.record, keys.column + row);
-        found = false;
-        int remaining = keys.record->band.columns - keys.column - row;
-        if (PAGED) remaining = rapt_min(remaining, a->piece_keys);
-        rapt_corner corner = token_corner(axes, place.entry, keys.kv_head, place.token,
-                                          place.entry < 0 ? 0 : remaining);
-        if (PAGED || rapt_elect()) {
-            load_panels_of(CACHE_BYTES, to.tile + row * RAPT_PANEL_BYTES, to.rows, to.dim, map,
-                           corner, barrier, RAPT_EVICT_LAST);
-        }
+RAPT_INLINE void load_rows(const forward_arguments *a, key_range keys, landing to,
+                           const tensor_map *map, map_axes axes, int barrier) {
+    const forward_record *record = keys.record;
+    if (PAGED) {
+        load_paged(a, record, keys.column, keys.piece, keys.kv_head, to, map, axes, barrier);
+        return;
     }
-    if (PAGED) rapt_warp_barrier();
+    rapt_corner corner =
+        token_corner(axes, record->entry, keys.kv_head, record->key_start + keys.column,
+                     record->entry < 0 ? 0 : record->band.columns - keys.column);
+    if (!rapt_elect()) return;
+    load_panels_of(CACHE_BYTES, to.tile, to.rows, to.dim, map, corner, barrier, RAPT_EVICT_LAST);
+}
+
+RAPT_INLINE void load_transposed(const forward_arguments *a, key_range keys, int to, int barrier) {
+    const forward_record *record = keys.record;
+    int block = (int)hopper_first_block(&a->p.keys, (int)a->p.len_k, record->batch,
+                                        record->key_start, TILE_K) +
+                keys.column / TILE_K;
+    rapt_corner corner = {{0, 0, keys.column < record->band.columns ? block : -1, keys.kv_head, 0}};
+    if (!rapt_elect()) return;
+    load_panels(to, DIM_V, TILE_K, &a->v, corner, barrier, RAPT_EVICT_LAST);
+}
+
+/* Makes a tile that the copiers have gathered visible to the products. A copier's own fence would
+ * wait for its copies of the next tile. */
+RAPT_INLINE void publish_gathered(int landed, rapt_ring ring) {
+    rapt_wait(landed + 8 * ring.slot, ring.parity);
+    rapt_publish_shared();
 }
 
 RAPT_INLINE void load_values(const forward_arguments *a, rapt_ring ring, key_range keys) {
-    int barrier = (COPIERS_TAKE_V ? AT.v_landed : AT.v_full) + 8 * ring.slot;
-    int bytes = keys.record ? hopper_tile_bytes(TILE_K, DIM_V, CACHE_BYTES) : 0;
+    int barrier = value_barrier(ring.slot);
+    if (PLANNER_PUBLISHES) {
+        publish_gathered(AT.v_landed, ring);
+        warp_arrive(AT.v_full + 8 * ring.slot);
+    }
+    if (COPIERS_LOAD) return;
     /* The product of values that last read this slot has finished. */
     rapt_wait(AT.v_empty + 8 * ring.slot, ring.parity ^ 1);
-    if (rapt_elect()) rapt_arrive_expecting(barrier, bytes);
-    if (keys.record) load_pieces(a, keys, value_landing(ring.slot), &a->v, a->v_axes, barrier);
+    if (GATHERS) {
+        gather_rows(&a->gathered_v, DIM_V, keys.places, keys.kv_head, value_landing(ring.slot), 0,
+                    barrier);
+        return;
+    }
+    int bytes = CONVERTS ? hopper_tile_bytes(TILE_K, DIM_V, 1) : AT.v_bytes;
+    if (rapt_elect()) rapt_arrive_expecting(barrier, keys.record ? bytes : 0);
+    if (!keys.record) return;
+    if (FP8 && !TRANSPOSES) {
+        load_transposed(a, keys, value_landing(ring.slot).tile, barrier);
+    } else {
+        load_rows(a, keys, value_landing(ring.slot), &a->v, a->v_axes, barrier);
+    }
 }
 
-/* Writes a slot's step word, and tells its barriers what the planner will load. */
+/* Writes a slot's step word, and tells its barriers what TMA will bring. */
 RAPT_INLINE void announce_step(rapt_ring ring, forward_step step, bool loads) {
-    int key_bytes = loads ? hopper_tile_bytes(TILE_K, DIM_QK, CACHE_BYTES) : 0;
+    int key_bytes =
+        loads && !GATHERS && !COPIERS_LOAD ? hopper_tile_bytes(TILE_K, DIM_QK, CACHE_BYTES) : 0;
     int bias_bytes = loads ? AT.bias_bytes : 0;
     /* Every consumer has read the slot's last word, keys and bias. */
     rapt_wait(AT.k_empty + 8 * ring.slot, ring.parity ^ 1);
+    if (PLANNER_PUBLISHES) publish_gathered(AT.k_landed, ring);
     if (!rapt_elect()) return;
     *step_in(ring.slot) = step;
-    if (WIDENS && !GATHERS) rapt_arrive_expecting(AT.k_landed + 8 * ring.slot, key_bytes);
-    rapt_arrive_expecting(AT.k_full + 8 * ring.slot, bias_bytes + (COPIERS_TAKE_K ? 0 : key_bytes));
+    if (WIDENS && !GATHERS && !COPIERS_LOAD)
+        rapt_arrive_expecting(AT.k_landed + 8 * ring.slot, key_bytes);
+    rapt_arrive_expecting(AT.k_full + 8 * ring.slot, bias_bytes + (WIDENS ? 0 : key_bytes));
+}
+
+RAPT_INLINE void load_keys(const forward_arguments *a, rapt_ring ring, key_range keys) {
+    int barrier = key_barrier(ring.slot);
+    landing to = key_landing(ring.slot);
+    if (PLANNER_GATHERS)
+        gather_rows(&a->gathered_k, GATHERED_DIM, keys.places, keys.kv_head, to, 0, barrier);
+    if (!GATHERS && !COPIERS_LOAD) load_rows(a, keys, to, &a->k, a->k_axes, barrier);
+}
+
+/* The pages of a step, which the planner fetches during the step before. */
+RAPT_INLINE lane_keys fetch_step(const forward_arguments *a, const table_row *table, int column) {
+    if (PLANNER_GATHERS) return fetch_pages(a, table, column);
+    return lane_keys{{PAGED && !COPIERS_LOAD ? fetch_piece(a, table, column, 0) : 0}};
 }
 
 RAPT_INLINE void load_bias(const forward_arguments *a, const forward_record *record, int column,
@@ -180,11 +225,15 @@ RAPT_INLINE int consumer_flags(int column) {
     return (edge | hidden) * STEP_EDGE | hidden * STEP_HIDDEN;
 }
 
+RAPT_INLINE int step_column(const forward_record *record, int n) {
+    return record->first_column + n * TILE_K;
+}
+
 /* What the masks do to step n of a tile, counted from its first key. */
 RAPT_INLINE int mask_kind(const forward_arguments *a, const forward_record *record, int n) {
     return rapt_tile_kind(&a->tile_map, record->batch, record->head,
                           record->query_start + record->first_row, TILE_Q,
-                          record->key_start + record->first_column + n * TILE_K, TILE_K);
+                          record->key_start + step_column(record, n), TILE_K);
 }
 
 RAPT_INLINE bool meets_drafts(const forward_arguments *a, const forward_record *record,
@@ -214,8 +263,10 @@ RAPT_INLINE bool carry_between(int column, int other) {
  * first: nearby ones tend to score highest, so the references seldom move again. */
 RAPT_INLINE void plan_steps(const forward_arguments *a) {
     rapt_ring ring = {0, 0};
-    key_range values = {0, 0, 0, {0, 0}};
+    key_range values = {};
+    RAPT_EACH (n, LANE_KEYS) values.places.of[n] = -1;
     for (int tile = 0;; tile++) {
+        /* The scheduler has described the tile. */
         rapt_wait(AT.record_full, tile & 1);
         const forward_record *record = record_of(tile);
         int steps = rapt_uniform(record->steps);
@@ -226,15 +277,20 @@ RAPT_INLINE void plan_steps(const forward_arguments *a) {
         int first = rapt_max(step_before(a, record, steps), 0);
         float scale =
             CACHE_BYTES == 1 ? rapt_score_scale(&a->p, record->batch, kv_head) : a->p.scale;
-        int unfolded = unit_folds(score_unit(&a->p, scale)) ? 0 : STEP_UNFOLDED;
+        int unfolded = scale_folds(pending_scale(&a->p, scale)) ? 0 : STEP_UNFOLDED;
+        table_row table = table_row_of(&a->p, record, GATHERS ? 1 : a->piece_keys);
+        lane_keys pages = fetch_step(a, &table, step_column(record, first));
         bool wanted = false;
         int carry_flag = 0;
         RAPT_NO_UNROLL
         for (int n = first, next; n >= 0; n = next) {
+            /* 1. Near the end of the tile, ask for the next. */
             next = step_before(a, record, n);
             if (!wanted && next < CLAIM_AHEAD) warp_arrive(AT.record_wanted);
             wanted = next < CLAIM_AHEAD;
-            forward_step step = {0, record->first_column + n * TILE_K};
+
+            /* 2. Work out what the consumers must do besides a plain step. */
+            forward_step step = {0, step_column(record, n)};
             step.flags = (n == first ? STEP_FIRST : 0) | (next < 0 ? STEP_LAST : 0) | unfolded |
                          consumer_flags(step.column) | carry_flag;
             /* A step's values are added during the next one. */
@@ -246,21 +302,30 @@ RAPT_INLINE void plan_steps(const forward_arguments *a) {
             if (MASKS && mask_kind(a, record, n) != RAPT_TILE_KEEPS) {
                 step.flags |= STEP_MASKED | ((1 << CONSUMERS) - 1) * STEP_EDGE;
             }
-            key_range keys = {record, kv_head, step.column, {0, 0}};
-            if (!GATHERS) keys = find_keys(a, record, kv_head, step.column);
-            announce_step(ring, step, true);
-            if (!GATHERS) {
-                load_pieces(a, keys, key_landing(ring.slot), &a->k, a->k_axes,
-                            (WIDENS ? AT.k_landed : AT.k_full) + 8 * ring.slot);
+
+            /* 3. Find the keys, and start fetching the pages of the next step. */
+            key_range keys = {record, kv_head, step.column};
+            lane_keys value_places = keys.places;
+            if (PLANNER_GATHERS) {
+                place_keys(a, &table, step.column, pages, &keys.places, &value_places);
+            } else if (PAGED && !COPIERS_LOAD) {
+                keys.piece = place_piece(a, &table, step.column, 0, pages.of[0]);
             }
+            pages = fetch_step(a, &table, step.column + (rapt_max(next, 0) - n) * TILE_K);
+
+            /* 4. Fill a slot. */
+            announce_step(ring, step, true);
+            load_keys(a, ring, keys);
             if (STAGED_BIAS) load_bias(a, record, step.column, ring.slot);
-            if (!GATHERS) load_values(a, ring, values);
+            load_values(a, ring, values);
             values = keys;
+            values.places = value_places;
             rapt_ring_advance(&ring, STAGES);
         }
     }
     announce_step(ring, forward_step{STEP_END, 0}, false);
-    if (!GATHERS) load_values(a, ring, values);
+    if (PLANNER_GATHERS) rapt_arrive_after_copies(AT.k_landed + 8 * ring.slot);
+    load_values(a, ring, values);
 }
 
 #endif

@@ -19,12 +19,12 @@
 #define HAS_DERIVATIVE RAPT_HAS_DERIVATIVE(RAPT_DEFINED_STEPS)
 
 /* What take_steps leaves for the exponent to multiply by. */
-RAPT_INLINE float score_unit(const rapt_problem *p, float scale) {
+RAPT_INLINE float pending_scale(const rapt_problem *p, float scale) {
     return rapt_hook_scale(p, RAPT_DEFINED_STEPS, scale);
 }
 
 /* Whether forward's exponent can absorb a unit. Scores in any other are multiplied out first. */
-RAPT_INLINE bool unit_folds(float unit) {
+RAPT_INLINE bool scale_folds(float unit) {
     return unit >= 0x1p-30f && unit <= 0x1p30f;
 }
 

@@ -4,11 +4,13 @@
  * shuffle and no rescaling. Each row decides alone, which makes its bits independent of others.
  *
  * In fp8 a reference also moves down. e4m3 rounds a weight under 2^-15 of it to zero, so behind one
- * strong key a long tail would be lost. A row is examined in the step after its reference has
- * risen, and at each carry: if that step's scores are all faint, the reference follows them. */
+ * strong key a long tail would be lost. A lane that has seen only faint scores, when the reference
+ * rose or at a carry, has the next step examined. If that is faint too, the reference follows it.
+ */
 #ifndef RAPT_HOPPER_SOFTMAX_H
 #define RAPT_HOPPER_SOFTMAX_H
 
+#include "gpu/families/hopper/device/chunk_fold.h"
 #include "gpu/families/hopper/device/forward_common.h"
 
 /* e4m3 reaches 448, and has little range below 1: its weights are raised by 2^LIFT. More
@@ -20,14 +22,16 @@
 /* Without carries the tensor cores' sums would lose the tail anyway. */
 #define FOLLOWS_TAILS (CARRY_STEPS != 0)
 
-/* A step is faint if its scores are this many powers of two below the reference. */
-#define FAINT 5.0f
+/* Scores are faint this many powers of two below the reference. Their products then start to vanish
+ * beside the sum, so it must be carried. Only further down are the weights themselves at risk. */
+#define FAINT 6.0f
+#define VERY_FAINT 9.0f
 
 #define ALWAYS_EXCEEDED (-0x7fffffff - 1)
 
 typedef struct running_rows {
-    float reference[2]; /* in the scores' own unit */
-    float offset[2];    /* a weight is 2^(score * unit * log2(e) + offset) */
+    float reference[2]; /* before the scale */
+    float offset[2];    /* a weight is 2^(score * scale * log2(e) + offset) */
     int limit[2];       /* the bits of the score that moves the reference */
     float sum[2];       /* this thread's share */
     float peak[2];      /* the highest reference, where one can move down */
@@ -56,16 +60,31 @@ RAPT_INLINE bool may_exceed(const running_rows *rows, const float *s, int count)
                     (rapt_max(top[1][0], top[1][1]) >= rows->limit[1]));
 }
 
-/* By what factor a row's reference must fall, so that `keys_left` weights that all round to zero
- * lose at most 2^-9 of its sum. Each of them loses under 2^-10. */
-RAPT_INLINE float excess_of(const running_rows *rows, int half, int keys_left) {
-    return rapt_divide(0.5f * (float)keys_left, rapt_lanes_sum(rows->sum[half], 4));
+/* Has this step examine a row if this lane's packed weights in the step before were all under 2^-8
+ * of the reference's. Words alternate between the rows. */
+RAPT_INLINE void examine_rows(running_rows *rows, const uint32_t *weights, int words) {
+    const uint32_t an_eighth_or_more = 0x60606060;
+    uint32_t bits[2] = {0, 0};
+    RAPT_EACH (n, words) bits[n & 1] |= weights[n];
+    RAPT_EACH (half, 2) {
+        if (!(bits[half] & an_eighth_or_more)) rows->limit[half] = ALWAYS_EXCEEDED;
+    }
 }
 
-/* Has the next step examine each row that could still lose a tail. */
-RAPT_INLINE void examine_rows(running_rows *rows, int keys_left) {
+/* Gives each row's new reference, if some lane has found its step `faint`. Any fall brings a carry.
+ * A reference falls no further than to where `keys_left` weights that all round to zero, and so
+ * lose under 2^-10 each, lose 2^-8 of the sum. Each fall makes later rises likelier, and they are
+ * slow. */
+RAPT_INLINE void follow_tails(const running_rows *rows, const bool faint[2], const float tops[2],
+                              float rate, int keys_left, float references[2]) {
     RAPT_EACH (half, 2) {
-        if (excess_of(rows, half, keys_left) > 1.0f) rows->limit[half] = ALWAYS_EXCEEDED;
+        bool falls = (uint32_t)rapt_ballot(faint[half]) >> (rapt_thread_anew() & 28) & 15;
+        float gap = (rows->reference[half] - tops[half]) * rate;
+        float needed =
+            rapt_log2(rapt_divide(0.25f * (float)keys_left, rapt_lanes_sum(rows->sum[half], 4)));
+        float fall = gap > VERY_FAINT ? gap : 1.0f;
+        if (falls & (needed > 0.0f))
+            references[half] -= rapt_divide(needed < fall ? needed : fall, rate);
     }
 }
 
@@ -76,42 +95,41 @@ RAPT_INLINE float largest_score(const running_rows *rows, int half) {
 
 /* Moves the references that must move. `factor` gets what the earlier sums must be multiplied by.
  * `keys_left` counts this step's keys and those of all later steps. */
-RAPT_INLINE void move_references(running_rows *rows, float *s, int count, float unit, int keys_left,
-                                 float factor[2]) {
-    float rate = unit * RAPT_LOG2E;
+RAPT_INLINE void move_references(running_rows *rows, float *s, int count, float scale,
+                                 int keys_left, float factor[2]) {
+    float rate = scale * RAPT_LOG2E;
     float slack = rapt_divide(SLACK, rate);
-    float subtract[2];
-    RAPT_UNROLL
-    for (int half = 0; half < 2; half++) {
-        float tops[2] = {s[2 * half], s[2 * half + 1]};
+    float tops[2], references[2], subtract[2];
+    bool faint[2], examines_next[2];
+    RAPT_EACH (half, 2) {
+        float chains[2] = {s[2 * half], s[2 * half + 1]};
         RAPT_UNROLL
         for (int i = 4; i < count; i++) {
-            if (rapt_sum_half(i) == half) tops[i & 1] = rapt_maximum(tops[i & 1], s[i]);
+            if (rapt_sum_half(i) == half) chains[i & 1] = rapt_maximum(chains[i & 1], s[i]);
         }
-        float top = rapt_lanes_max(rapt_maximum(tops[0], tops[1]), 4);
-        float old = rows->reference[half];
-        bool rises = top > old + slack;
-        bool moves = rises;
-        bool examines_next = false;
-        if (FOLLOWS_TAILS) {
-            bool examined = rows->limit[half] == ALWAYS_EXCEEDED;
-            bool hidden = top == -RAPT_INFINITY;
-            float lowest = old - rapt_divide(rapt_log2(excess_of(rows, half, keys_left)), rate);
-            bool falls = examined && !hidden && (old - top) * rate > FAINT && lowest < old;
-            rows->peak[half] = rapt_maximum(rows->peak[half], top);
-            if (falls) top = rapt_maximum(top, lowest);
-            moves |= falls;
-            examines_next = rises || (examined && hidden);
-        }
-        float reference = moves ? top : old;
-        factor[half] = moves ? rapt_exp2((old - top) * rate) : 1.0f;
+        float own_top = rapt_maximum(chains[0], chains[1]);
+        float top = tops[half] = rapt_lanes_max(own_top, 4), old = rows->reference[half];
+        bool rises = top > old + slack, hidden = top == -RAPT_INFINITY;
+        bool examined = rows->limit[half] == ALWAYS_EXCEEDED;
+        references[half] = rises ? top : old;
+        faint[half] = examined & !hidden & ((old - top) * rate > FAINT);
+        examines_next[half] =
+            FOLLOWS_TAILS & ((rises & ((top - own_top) * rate > FAINT)) | (examined & hidden));
+        rows->peak[half] = rapt_maximum(rows->peak[half], top);
+    }
+    if (FOLLOWS_TAILS && rapt_any(faint[0] | faint[1])) {
+        follow_tails(rows, faint, tops, rate, keys_left, references);
+    }
+    RAPT_EACH (half, 2) {
+        float old = rows->reference[half], reference = references[half];
+        factor[half] = reference != old ? rapt_exp2((old - reference) * rate) : 1.0f;
         rows->sum[half] = rapt_rounded_product(rows->sum[half], factor[half]);
         rows->reference[half] = reference;
 
-        bool ordinary = rapt_abs(reference * unit) <= RAPT_HUGE_SCORE;
+        bool ordinary = rapt_abs(reference * scale) <= RAPT_HUGE_SCORE;
         float limit = reference + slack;
         rows->offset[half] = ordinary ? rapt_fma(-reference, rate, LIFT) : LIFT;
-        bool comparable = ordinary && limit >= 0.0f && !examines_next;
+        bool comparable = ordinary && limit >= 0.0f && !examines_next[half];
         rows->limit[half] = comparable ? (int)rapt_float_bits(limit) : ALWAYS_EXCEEDED;
         subtract[half] = ordinary || reference == -RAPT_INFINITY ? 0.0f : reference;
     }
@@ -121,8 +139,8 @@ RAPT_INLINE void move_references(running_rows *rows, float *s, int count, float 
 }
 
 /* Turns scores into weights. */
-RAPT_INLINE void exponentiate(running_rows *rows, float *s, int count, float unit) {
-    float rate = unit * RAPT_LOG2E;
+RAPT_INLINE void exponentiate(running_rows *rows, float *s, int count, float scale) {
+    float rate = scale * RAPT_LOG2E;
     RAPT_UNROLL
     for (int i = 0; i < count; i++) {
         int half = rapt_sum_half(i);
@@ -131,14 +149,12 @@ RAPT_INLINE void exponentiate(running_rows *rows, float *s, int count, float uni
     }
 }
 
-/* The row's statistics, and what turns its sum of weighted values into the output. */
-RAPT_INLINE rapt_row_result finish_row(const running_rows *rows, int half, float unit, float sink) {
-    const float drop = 1.0f / (1 << (int)LIFT);
-    float sum = rapt_lanes_sum(rows->sum[half], 4) * drop;
-    rapt_row_result row =
-        rapt_finish_row(rapt_rounded_product(rows->reference[half], unit), sum, sink);
-    row.gain *= drop;
-    return row;
+/* What takes the lift off a sum of weights, or of weighted values. */
+#define DROP (1.0f / (1 << (int)LIFT))
+
+RAPT_INLINE row_total total_of(const running_rows *rows, int half, float scale) {
+    return row_total{rapt_rounded_product(rows->reference[half], scale),
+                     rapt_lanes_sum(rows->sum[half], 4) * DROP};
 }
 
 #endif
