@@ -190,7 +190,7 @@ typedef struct rapt_problem {
     rapt_tensor qv; /* (batch, token, head, dim_v) latent attention; forward only */
     rapt_tensor q_descale, k_descale, v_descale; /* (batch, -, KV head, -) fp32 factors for fp8 */
 
-    int64_t splits;       /* parts to split the keys into in forward; 0 chooses */
+    int64_t splits;       /* parts of the keys in forward, if 32 MiB holds them; 0 chooses */
     int64_t reserved_sms; /* GPU multiprocessors that persistent kernels leave free */
     uint32_t *faults;     /* optional, in the device's memory: a run ORs RAPT_FAULT_* bits in */
 

@@ -40,6 +40,10 @@ extern const rapt_backend rapt_gpu_backend;
 /* The features that the CPU takes, with any instruction set. */
 rapt_features rapt_cpu_takes(rapt_pass pass);
 
+/* The most workspace for the results of split keys. A call that would need more has so many queries
+ * that splitting gains nothing. */
+#define RAPT_MAX_SPLIT_BYTES ((size_t)32 << 20)
+
 /* Appends `bytes` to a workspace of size *total, and returns where they start. */
 static inline size_t rapt_reserve(size_t *total, size_t bytes) {
     size_t start = *total;

@@ -1,4 +1,5 @@
 /* Forward. A unit is a block of query rows, and its parts are ranges of keys. */
+#include "core/backend.h"
 #include "cpu/passes.h"
 #include "cpu/schedule.h"
 #include "cpu/tile.h"
@@ -29,7 +30,10 @@ int64_t rapt_forward_capacity(const rapt_problem *p, const rapt_cpu_plan *plan, 
     if (!may_split(p) || (!p->splits && threads < 2)) return 0;
     int64_t rows = rapt_batch_entries(p, &p->queries) * p->len_q * p->heads_q;
     int64_t steps = rapt_count_blocks(p->len_k, SPLIT_STEP);
-    if (p->splits) return rows * rapt_least(p->splits, steps) * record_floats(plan);
+    if (p->splits) {
+        return rapt_least(rows * rapt_least(p->splits, steps) * record_floats(plan),
+                          RAPT_MAX_SPLIT_BYTES / sizeof(float));
+    }
     int64_t parts = (int64_t)RAPT_TASKS_PER_THREAD * threads;
     return rapt_least(rows * rapt_least(steps, parts), parts * SPLIT_ROWS) * record_floats(plan);
 }

@@ -125,6 +125,7 @@ static rapt_status run(const rapt_plan *plan, const rapt_problem *problem,
     const rapt_selection *s = &state->selection;
     void *main_space = space_at(s, context, 0), *side_space = space_at(s, context, s->side_offset);
     rapt_problem seen = rapt_side_family_problem(&s->side, problem, side_space), rest;
+    seen.splits = s->splits;
     bool has_main = rapt_side_needs_family(problem);
     bool has_rest =
         has_main && s->rest_family && s->family->leaves(&s->main, &seen, main_space, &rest);

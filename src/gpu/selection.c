@@ -98,6 +98,7 @@ static rapt_status select_rest(const rapt_problem *problem, rapt_selection *s) {
 static rapt_status select_with(const rapt_target *target, const rapt_problem *problem,
                                rapt_pass pass, rapt_settings *settings, rapt_selection *s) {
     memset(s, 0, sizeof *s);
+    s->splits = problem->splits;
     s->main.target = s->rest.target = s->side.target = *target;
     s->main.pass = s->rest.pass = s->side.pass = pass;
     rapt_side_choose(problem, &s->side);
@@ -141,13 +142,30 @@ static bool select_tuned(const rapt_target *target, const rapt_problem *problem,
     return false;
 }
 
-rapt_status rapt_select(const rapt_target *target, const rapt_problem *problem, rapt_pass pass,
-                        rapt_settings *settings, rapt_selection *s) {
-    RAPT_TRY(check_dims(problem, pass));
+static rapt_status select_best(const rapt_target *target, const rapt_problem *problem,
+                               rapt_pass pass, rapt_settings *settings, rapt_selection *s) {
     const rapt_tuning_entry *entry = NULL;
     if (may_be_tuned(problem, settings)) RAPT_TRY(rapt_tuning_find(target, problem, pass, &entry));
     if (entry && select_tuned(target, problem, pass, entry, settings->family, s)) return RAPT_OK;
     return select_with(target, problem, pass, settings, s);
+}
+
+rapt_status rapt_select(const rapt_target *target, const rapt_problem *problem, rapt_pass pass,
+                        rapt_settings *settings, rapt_selection *s) {
+    RAPT_TRY(check_dims(problem, pass));
+    const rapt_settings untaken = *settings;
+    RAPT_TRY(select_best(target, problem, pass, settings, s));
+    /* In invariant mode the parts decide a row's bits, so they cannot depend on the batch. */
+    if (problem->splits <= 1 || s->main.workspace <= RAPT_MAX_SPLIT_BYTES ||
+        problem->flags & RAPT_INVARIANT) {
+        return RAPT_OK;
+    }
+    rapt_log_event("splits=%" PRId64 " would need %zu MiB of workspace, so Rapt chooses the parts",
+                   problem->splits, s->main.workspace >> 20);
+    rapt_problem unsplit = *problem;
+    unsplit.splits = 0;
+    *settings = untaken;
+    return select_best(target, &unsplit, pass, settings, s);
 }
 
 int rapt_selection_variants(const rapt_selection *selection,

@@ -11,6 +11,7 @@ typedef struct rapt_selection {
     const rapt_family *family;
     const rapt_family *rest_family; /* null, or the one for the sequences that `family` leaves */
     rapt_choice main, rest, side;
+    int64_t splits; /* for the families: the problem's, or 0 if those needed too much workspace */
     size_t rest_offset, side_offset, workspace; /* the main workspace comes first */
 } rapt_selection;
 

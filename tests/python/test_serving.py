@@ -109,6 +109,12 @@ def test_prefill_takes_splits(device):
     check(q, k, v, splits=3, **options)
 
 
+def test_splits_that_would_not_fit_the_workspace(device):
+    q, k, v, options = decoding(device, 16, [4100, *LENGTHS])
+    assert rapt.plan_forward(q, k, v, splits=256, **options).workspace_size <= 32 << 20
+    check(q, k, v, splits=256, **options)
+
+
 @pytest.mark.parametrize("band", [{"window": (200, None)}, {"window": (0, 0)}, {"chunk": 96}])
 def test_windows_and_chunks(device, band):
     q, k, v, options = decoding(device, 4)
@@ -262,3 +268,21 @@ def test_every_fp8_number_widens_exactly(device, q_type, cache_type):
     q = torch.zeros(v.shape, dtype=q_type, device=device)
     out = rapt.attention(q, q.to(cache_type), v)
     torch.testing.assert_close(out, v.to(q_type), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("batch", [3, 40])
+def test_lengths_that_the_previous_kernel_is_still_writing(gpu, batch):
+    """Rapt's kernels let the next one start early, so here one of them writes the lengths."""
+    q, k, v, _ = decoding(gpu, lengths=[1500] * batch)
+    wanted = torch.randint(256, 1500, (64,), dtype=torch.int32, device=gpu)
+    expected = rapt.attention(q, k, v, k_lengths=wanted[:batch])
+    # Read as bf16, these are ordinary numbers, and an average of equal values returns them.
+    values = wanted.view(torch.bfloat16).repeat(1, 1 << 17, 1, 1)
+    lengths = torch.empty_like(wanted)
+    written = lengths.view(torch.bfloat16).view(1, 1, 1, -1)
+    query = torch.zeros_like(written)
+    for _ in range(3):
+        lengths.fill_(7)
+        rapt.forward(query, values, values, out=written, splits=1)
+        assert torch.equal(rapt.attention(q, k, v, k_lengths=lengths[:batch]), expected)
+        assert torch.equal(lengths, wanted)

@@ -1,11 +1,12 @@
-"""No kernel may infer anything from what the workspace held before its run."""
+"""The workspace's size follows the work, and no kernel infers anything from what it held."""
 
 import pytest
 import torch
 
 import rapt
+from caches import device_or_emulator  # noqa: F401
 from guarded import bits
-from samples import int32, normal
+from samples import BF16, E4M3, int32, normal
 
 PACKED = {"q_offsets": int32(0, 3, 260, 300, 640), "k_offsets": int32(0, 3, 260, 300, 640)}
 
@@ -48,6 +49,8 @@ def results_in_used_workspaces(plan, run, tensors, options, names):
 @pytest.mark.parametrize("deterministic", [True, False])
 @pytest.mark.parametrize("case", CASES)
 def test_a_used_workspace_changes_no_result(target, case, deterministic):
+    if target.emulated and target.family != "hopper":
+        pytest.skip("is slow in the emulator, which runs it only for Hopper's counters and turns")
     queries, keys, dim, options = CASES[case]
     batch = None if "q_offsets" in options else 1
     q, d_out = (normal(queries, heads=4, dim=dim, batch=batch).to(target.device) for _ in "qo")
@@ -73,3 +76,15 @@ def test_a_used_workspace_changes_no_result(target, case, deterministic):
     slack = {"rtol": 0, "atol": 0} if deterministic else {"rtol": 2**-7, "atol": 1e-5}
     for other in others:
         torch.testing.assert_close(other, clean, **slack)
+
+
+@pytest.mark.parametrize("options", [{}, {"splits": 32}, {"invariant": True}], ids=str)
+@pytest.mark.parametrize("tokens", [256, 8192])
+@pytest.mark.parametrize("types", [(BF16, BF16), (BF16, E4M3), (E4M3, E4M3)], ids=str)
+def test_the_workspace_does_not_follow_the_table(device, types, tokens, options):
+    q = torch.empty(tokens, 32, 128, dtype=types[0], device=device)
+    pool = torch.empty(4, 16, 8, 128, dtype=types[1], device=device)
+    words = torch.zeros(257, (128 << 10) // 16, dtype=torch.int32, device=device)
+    step = {"page_table": words[1:], "k_lengths": words[0, :256], "q_offsets": words[0, :257]}
+    plan = rapt.plan_forward(q, pool, pool, causal=True, threads=2, **step, **options)
+    assert plan.workspace_size < 64 << 20

@@ -3,9 +3,6 @@
 
 enum { FORWARD, TRANSPOSE, ZERO_COUNTER, JOIN };
 
-/* The most workspace that sharing chunks between blocks may take. */
-#define MOST_CHUNK_BYTES ((size_t)32 << 20)
-
 typedef struct forward_config {
     forward_shape shape;
     int pack_shift, section_bytes;
@@ -96,7 +93,7 @@ static void choose_chunks(const rapt_problem *p, rapt_choice *choice, forward_co
     int64_t blocks = tiles < choice->target.processors ? tiles : choice->target.processors;
     c->chunk_bytes = chunk_row_bytes(c, blocks * c->shape.consumers * HOPPER_GROUP_ROWS);
     size_t shared = chunk_row_bytes(c, query_rows(p) * most_chunks(c, p));
-    if (shared > c->chunk_bytes && shared <= MOST_CHUNK_BYTES) c->chunk_bytes = shared;
+    if (shared > c->chunk_bytes && shared <= RAPT_MAX_SPLIT_BYTES) c->chunk_bytes = shared;
     c->chunk_rows = rapt_reserve(&choice->workspace, c->chunk_bytes);
     rapt_hopper_start(&choice->variants[JOIN], "gpu/families/hopper/device/join.cu", "hopper_join",
                       JOIN_THREADS);
