@@ -206,6 +206,11 @@ typedef struct rapt_problem {
     /* (batch, token, KV head, -) fp32, laid out in entries or pages as k is: a further factor for
      * each row of an fp8 k and v, such as rapt_store writes. Give both or neither; forward only. */
     rapt_tensor k_token_descale, v_token_descale;
+
+    /* With page_table: how many keys at the start of each sequence lie in the first sequence's
+     * pages, so that a GPU can read them once for the batch. A run checks it for each sequence, so
+     * a wrong value costs only time. A plan made with any value but 0 runs with any value. */
+    int64_t shared_prefix;
 } rapt_problem;
 
 /* Calls task(data, i) once for each i in [0, count), on any threads and in any order, and returns

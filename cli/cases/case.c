@@ -159,6 +159,7 @@ static rapt_status check_qualifiers(const attention_case *c, bool has_fp8) {
          "rotary_interleaved, rotary_fixed_query and rotary_positions need rotary"},
         {c->descale, has_fp8, "descale needs an fp8 dtype or kv_type"},
         {c->token_descale, has_fp8, "token_descale needs an fp8 dtype or kv_type"},
+        {c->shared_prefix, c->page, "shared_prefix needs page"},
         {c->layout_of, c->layout, "layout_of needs layout"},
         {c->v_in_k, c->dim_v <= c->dim_qk, "v_in_k needs dim_v to be at most dim_qk"},
         {c->v_in_k, c->v_mean == 0, "v_in_k leaves v no mean of its own"},

@@ -91,6 +91,7 @@ static const case_key keys[] = {
     {"descale", AXES, AT(descale), NULL, "factors for each fp8 tensor: 1, H or BxH"},
     {"token_descale", SWITCH, AT(token_descale), switches, "a factor for each cached fp8 token"},
     {"page", COUNT, AT(page), NULL, "page size of a paged cache, with pages shuffled"},
+    {"shared_prefix", COUNT, AT(shared_prefix), NULL, "first keys that lie in the same pages"},
     {"cache_index", SWITCH, AT(cache_index), switches, "shuffle the cache's entries"},
     {"append", COUNT, AT(append), NULL, "new keys to append"},
     {"lens_new", LIST, AT(new_keys.lens), NULL, "packed new keys"},

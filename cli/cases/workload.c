@@ -213,6 +213,16 @@ sequence sequence_of(const attention_case *c, int64_t b) {
     return s;
 }
 
+static int64_t cached_end(sequence s) {
+    return s.keys.start + s.keys.length - s.added.length;
+}
+
+int64_t shared_pages(const attention_case *c, const sequence *s) {
+    if (!c->shared_prefix) return 0;
+    int64_t held = smaller(cached_end(*s), cached_end(sequence_of(c, 0)));
+    return smaller(c->shared_prefix, held) / c->page;
+}
+
 stretch visible_keys(const attention_case *c, const sequence *s, int64_t row) {
     bool top_left = c->mask == MASK_TOP_LEFT || c->mask == MASK_CAUSAL_TOP_LEFT;
     int64_t p = s->queries.position + row + (top_left ? 0 : s->keys.length - s->queries.length);
@@ -255,12 +265,18 @@ double case_flops(const attention_case *c, rapt_pass pass) {
 
 double case_cache_bytes(const attention_case *c) {
     double keys = 0;
+    int64_t most_shared = 0;
     for (int64_t b = 0; b < c->batch; b++) {
         sequence s = sequence_of(c, b);
         if (!s.queries.length) continue;
         stretch first = visible_keys(c, &s, 0), last = visible_keys(c, &s, s.queries.length - 1);
-        keys += (double)larger(last.start + last.length - first.start, 0);
+        int64_t seen = larger(last.start + last.length - first.start, 0);
+        int64_t shared = shared_pages(c, &s) * c->page - s.keys.start - first.start;
+        shared = smaller(larger(shared, 0), seen);
+        keys += (double)(seen - shared);
+        most_shared = larger(most_shared, shared);
     }
+    keys += (double)most_shared;
     return keys * (double)c->heads_kv * (double)(c->dim_qk + (c->v_in_k ? 0 : c->dim_v)) *
            formats[either(c->kv_type, c->dtype)].bytes;
 }
@@ -344,6 +360,7 @@ rapt_problem workload_problem(const workload *w, rapt_pass pass, int64_t copy) {
         .page_count = w->cache_entries * w->page_columns,
         .cache_index = words_at(w, W_CACHE_INDEX),
         .cache_entries = c->cache_index ? w->cache_entries : 0,
+        .shared_prefix = c->shared_prefix,
         .len_new = c->append,
         .rotary_rows = w->arrays[T_ROTARY_COS].extent[1],
         .rotary_dim = c->rotary,

@@ -71,6 +71,8 @@ rapt_problem workload_problem(const workload *w, rapt_pass pass, int64_t copy);
 sequence sequence_of(const attention_case *c, int64_t b);
 /* The keys of its sequence that query `row` sees, masks aside, and its position. */
 stretch visible_keys(const attention_case *c, const sequence *s, int64_t row);
+/* How many of its first pages are the first sequence's. They hold no appended key. */
+int64_t shared_pages(const attention_case *c, const sequence *s);
 bool is_decoding(const attention_case *c, rapt_pass pass);
 double case_flops(const attention_case *c, rapt_pass pass);
 double case_cache_bytes(const attention_case *c);

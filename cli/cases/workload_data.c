@@ -139,6 +139,9 @@ static void fill_words(workload *w) {
         if (c->rotary_positions.count) {
             w->words[W_ROTARY_POSITIONS].values[b] = number_at(c->rotary_positions, b, 0);
         }
+        for (int64_t i = shared_pages(c, s); i--;)
+            pages[s->entry * w->page_columns + i] =
+                pages[w->sequences->entry * w->page_columns + i];
         int64_t used = c->page ? divide_up(s->keys.start + s->keys.length, c->page) : 0;
         for (int64_t i = used; i < w->page_columns; i++) pages[s->entry * w->page_columns + i] = -1;
     }

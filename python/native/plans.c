@@ -38,6 +38,7 @@ static void make_key(const rapt_problem *problem, rapt_pass pass, plan_key *key)
 #define RAPT_ARRAY(member, ...) keep_alignment(key, offsetof(rapt_problem, member), 1);
 #include "core/fields.def"
     key->problem.dropout_seed = key->problem.dropout_offset = 0;
+    key->problem.shared_prefix = problem->shared_prefix != 0;
     key->problem.kernels = NULL;
 }
 

@@ -41,7 +41,7 @@ def attention(
     sequences  q_ or k_ with offsets, starts, lengths, length_sums, position or positions;
                max_q_length, max_k_length
     caches     page_table, cache_index, k_new, v_new, new_offsets, new_lengths, rotary_cos,
-               rotary_sin, rotary_positions, rotary_interleaved, rotary_fixed_query
+               rotary_sin, rotary_positions, rotary_interleaved, rotary_fixed_query, shared_prefix
     execution  heads_first, out_dtype, deterministic, invariant, fast_accumulate, splits,
                reserved_sms, threads, faults, kernels, any_layout
     """

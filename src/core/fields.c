@@ -73,9 +73,9 @@ RAPT_INLINE rapt_status check_fit(const char *name, int rule, int64_t value, int
     RAPT_REQUIRE(rule != AT_MOST || value <= planned,
                  "%s is %" PRId64 ", but the plan was made for at most %" PRId64, name, value,
                  planned);
-    RAPT_REQUIRE(rule != SAME_USE || !value == !planned,
-                 "%s is %s, but the plan was made with%s it", name, value ? "set" : "not set",
-                 planned ? "" : "out");
+    bool bound = rule == SAME_USE || (rule == IF_PLANNED && value);
+    RAPT_REQUIRE(!bound || !value == !planned, "%s is %s, but the plan was made with%s it", name,
+                 value ? "set" : "not set", planned ? "" : "out");
     return RAPT_OK;
 }
 

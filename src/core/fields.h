@@ -60,7 +60,13 @@ enum {
 };
 
 /* What a plan fixes of a field, for all its runs. */
-enum { FREE, SAME, AT_MOST, SAME_USE /* whether it is set */ };
+enum {
+    FREE,
+    SAME,
+    AT_MOST,
+    SAME_USE,   /* whether it is set */
+    IF_PLANNED, /* a run may set it only if the plan did */
+};
 
 /* The words in an array. */
 typedef enum rapt_words {

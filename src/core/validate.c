@@ -153,6 +153,7 @@ static rapt_status check_dropout(const rapt_problem *p) {
 static rapt_status check_cache(const rapt_problem *p) {
     EXCLUDES(keys.offsets, cache_index);
     EXCLUDES(keys.offsets, page_table);
+    NEEDS(shared_prefix, page_table);
     FLAG_NEEDS(RAPT_SHARED_PAGE_TABLE, !p->page_table_stride, "a page_table_stride of 0");
     if (p->cache_index) RAPT_IN_RANGE(cache_entries, p->batch > 0, INT32_MAX);
     if (!p->page_table) return RAPT_OK;

@@ -142,7 +142,7 @@ rapt_features rapt_cpu_takes(rapt_pass pass) {
            RAPT_FEATURE(QV) | RAPT_FEATURE(DRAFT_MASK) | RAPT_FEATURE(PAGES) |
            RAPT_FEATURE(CACHE_INDEX) | RAPT_FEATURE(APPEND) | RAPT_FEATURE(ROTARY) |
            RAPT_FEATURE(MAX_LOGIT) | RAPT_FEATURE(PROBS) | RAPT_FEATURE(DROPOUT_MASK) |
-           RAPT_FEATURE(SPLITS);
+           RAPT_FEATURE(SPLITS) | RAPT_FEATURE(SHARED_PREFIX);
 }
 
 static rapt_status cpu_plan(rapt_plan *plan, rapt_settings *settings) {

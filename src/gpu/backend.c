@@ -5,6 +5,7 @@
 #include "gpu/jit/packs.h"
 #include "gpu/selection.h"
 #include "gpu/side/passes.h"
+#include "gpu/side/prefix.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -83,8 +84,9 @@ static rapt_status fill_plan(rapt_plan *plan, rapt_settings *settings, gpu_plan 
     const rapt_kernel *kernels[RAPT_MAX_SELECTED];
     int count = rapt_selection_variants(selection, variants);
     RAPT_TRY(load_on(state->card, build.arch, variants, count, kernels));
-    fill_slots(&selection->side,
-               fill_slots(&selection->rest, fill_slots(&selection->main, kernels)));
+    rapt_choice *choices[] = {RAPT_CHOICES(selection)};
+    const rapt_kernel **left = kernels;
+    for (int i = 0; i < RAPT_CHOICE_COUNT; i++) left = fill_slots(choices[i], left);
     plan->workspace = selection->workspace;
     return RAPT_OK;
 }
@@ -119,6 +121,24 @@ static void *space_at(const rapt_selection *s, const rapt_context *context, size
     return s->workspace ? (char *)context->workspace + offset : NULL;
 }
 
+/* Whether this run reads a shared prefix once. If so, `split` has its sub-problems. */
+static bool shares_prefix(const rapt_selection *s, const rapt_problem *problem,
+                          const rapt_context *context, rapt_prefix_split *split) {
+    const rapt_family *family = s->prefix_family;
+    return family &&
+           rapt_prefix_cut(&s->prefix_passes, problem, family == &rapt_hopper_family,
+                           space_at(s, context, s->prefix_passes_offset), split) &&
+           !(family->misfit && family->misfit(&s->prefix, &split->prefix));
+}
+
+static rapt_status run_prefix(const rapt_selection *s, rapt_prefix_split *split,
+                              const rapt_context *context, int64_t reserved_sms) {
+    split->prefix.reserved_sms = reserved_sms;
+    RAPT_TRY(rapt_prefix_before(&s->prefix_passes, split, context->stream));
+    return s->prefix_family->run(&s->prefix, &split->prefix, space_at(s, context, s->prefix_offset),
+                                 context->stream);
+}
+
 static rapt_status run(const rapt_plan *plan, const rapt_problem *problem,
                        const rapt_context *context) {
     const gpu_plan *state = plan->state;
@@ -127,6 +147,9 @@ static rapt_status run(const rapt_plan *plan, const rapt_problem *problem,
     rapt_problem seen = rapt_side_family_problem(&s->side, problem, side_space), rest;
     seen.splits = s->splits;
     bool has_main = rapt_side_needs_family(problem);
+    rapt_prefix_split split;
+    bool shares = shares_prefix(s, &seen, context, &split);
+    if (shares) seen = split.own;
     bool has_rest =
         has_main && s->rest_family && s->family->leaves(&s->main, &seen, main_space, &rest);
     if (has_main) RAPT_TRY(check_layout(s->family, &s->main, &seen));
@@ -139,10 +162,12 @@ static rapt_status run(const rapt_plan *plan, const rapt_problem *problem,
     rest.reserved_sms = seen.reserved_sms += visit.withheld_processors;
     bool fills = has_main && s->family->fills && s->family->fills(&s->main, &seen);
     rapt_status status = rapt_side_before(&s->side, problem, fills, side_space, stream);
+    if (!status && shares) status = run_prefix(s, &split, context, seen.reserved_sms);
     if (!status && has_main) status = s->family->run(&s->main, &seen, main_space, stream);
     if (!status && has_rest) {
         status = s->rest_family->run(&s->rest, &rest, space_at(s, context, s->rest_offset), stream);
     }
+    if (!status && shares) status = rapt_prefix_after(&s->prefix_passes, &split, stream);
     if (!status) status = rapt_side_after(&s->side, problem, side_space, stream);
     state->card->driver->leave(&visit);
     return status;

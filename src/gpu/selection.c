@@ -1,6 +1,7 @@
 #include "gpu/selection.h"
 
 #include "gpu/side/passes.h"
+#include "gpu/side/prefix.h"
 #include "gpu/tuning/tuning.h"
 
 #include <inttypes.h>
@@ -95,26 +96,56 @@ static rapt_status select_rest(const rapt_problem *problem, rapt_selection *s) {
     return s->rest_family->choose(&rest, &(rapt_settings){0}, &s->rest);
 }
 
+/* The decode family packs any group of heads into small tiles, and Hopper's is faster on full ones.
+ * A family that was named runs the prefix too. */
+static rapt_status select_prefix(const rapt_problem *prefix, bool named, rapt_selection *s) {
+    const rapt_family *order[] = {named ? s->family : NULL,
+                                  rapt_prefix_fills_wide_tiles(prefix) ? &rapt_hopper_family : NULL,
+                                  &rapt_decode_family, &rapt_portable_family};
+    for (size_t i = 0; i < sizeof order / sizeof *order; i++) {
+        char refusal[RAPT_REASON_BYTES];
+        if (!order[i] ||
+            rapt_family_refuses(order[i], &s->prefix.target, prefix, RAPT_FORWARD, refusal))
+            continue;
+        s->prefix_family = order[i];
+        return order[i]->choose(prefix, &(rapt_settings){0}, &s->prefix);
+    }
+    return rapt_fail(RAPT_UNSUPPORTED, "no kernel family can run shared_prefix here on %s",
+                     s->prefix.target.arch);
+}
+
 static rapt_status select_with(const rapt_target *target, const rapt_problem *problem,
                                rapt_pass pass, rapt_settings *settings, rapt_selection *s) {
     memset(s, 0, sizeof *s);
     s->splits = problem->splits;
-    s->main.target = s->rest.target = s->side.target = *target;
-    s->main.pass = s->rest.pass = s->side.pass = pass;
+    rapt_choice *choices[] = {RAPT_CHOICES(s)};
+    for (int i = 0; i < RAPT_CHOICE_COUNT; i++) {
+        choices[i]->target = *target;
+        choices[i]->pass = pass;
+    }
     rapt_side_choose(problem, &s->side);
 
     rapt_problem seen = rapt_side_family_problem(&s->side, problem, NULL);
+    rapt_prefix_split split;
+    bool shares = rapt_prefix_may_share(&seen);
+    if (shares) {
+        rapt_prefix_choose(&seen, &s->prefix_passes, &split);
+        seen = split.own;
+    }
     RAPT_TRY(settings->family[0] ? named_family(&s->main, &seen, settings->family, &s->family)
                                  : best_family(rapt_families, &s->main, &seen, &s->family));
     /* Sizes are upper bounds, so a plan with no work for the family never has any. */
     if (rapt_side_needs_family(problem)) {
         RAPT_TRY(s->family->choose(&seen, settings, &s->main));
         RAPT_TRY(select_rest(&seen, s));
+        if (shares) RAPT_TRY(select_prefix(&split.prefix, settings->family[0], s));
     } else {
         for (int i = 0; i < settings->count; i++) settings->numbers[i].taken = true;
     }
     rapt_reserve(&s->workspace, s->main.workspace);
     s->rest_offset = rapt_reserve(&s->workspace, s->rest.workspace);
+    s->prefix_offset = rapt_reserve(&s->workspace, s->prefix.workspace);
+    s->prefix_passes_offset = rapt_reserve(&s->workspace, s->prefix_passes.workspace);
     s->side_offset = rapt_reserve(&s->workspace, s->side.workspace);
     return check_shared_memory(s);
 }
@@ -170,7 +201,7 @@ rapt_status rapt_select(const rapt_target *target, const rapt_problem *problem, 
 
 int rapt_selection_variants(const rapt_selection *selection,
                             const rapt_variant *variants[RAPT_MAX_SELECTED]) {
-    const rapt_choice *choices[] = {&selection->main, &selection->rest, &selection->side};
+    const rapt_choice *choices[] = {RAPT_CHOICES(selection)};
     int count = 0;
     for (int i = 0; i < RAPT_MAX_SELECTED; i++) {
         const rapt_variant *variant =

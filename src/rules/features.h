@@ -44,6 +44,7 @@
     X(DROPOUT, "dropout", p->dropout != 0.0f)                                                      \
     X(PAGES, "page_table", p->page_table)                                                          \
     X(CACHE_INDEX, "cache_index", p->cache_index)                                                  \
+    X(SHARED_PREFIX, "shared_prefix", p->shared_prefix)                                            \
     X(APPEND, "append", p->k_new.type)                                                             \
     X(ROTARY, "rotary", p->rotary_cos.type)                                                        \
     X(MAX_LOGIT, "max_logit", p->max_logit.type)                                                   \

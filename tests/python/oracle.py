@@ -31,6 +31,7 @@ MEANINGFUL = (
 NEUTRAL = (
     *("max_q_length", "max_k_length", "out_dtype", "deterministic", "invariant", "splits"),
     *("fast_accumulate", "reserved_sms", "threads", "faults", "kernels", "any_layout"),
+    "shared_prefix",
 )
 
 

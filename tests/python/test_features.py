@@ -55,6 +55,7 @@ PACKED_Q = {"q": Q.flatten(0, 1), "d_out": D_OUT.flatten(0, 1), "q_offsets": int
 PACKED_K = {"k": K.flatten(0, 1), "v": V.flatten(0, 1), "k_offsets": int32(0, 32, 64)}
 PAGES = {"k": K.view(4, 16, HEADS, DIM), "v": V.view(4, 16, HEADS, DIM)}
 PAGES["page_table"] = torch.tensor([[3, 0], [1, 2]], dtype=torch.int32)
+ALIKE = PAGES | {"page_table": torch.tensor([[3, 0], [3, 2]], dtype=torch.int32)}
 HELD = {"k_lengths": int32(9, 4)}
 APPEND = {**HELD, "k_new": tokens(QUERIES), "v_new": tokens(QUERIES)}
 PACKED_NEW = {name: APPEND[name].flatten(0, 1) for name in ("k_new", "v_new")}
@@ -110,6 +111,7 @@ PROBES = {
     "first_batch": Probe("dropout", {"first_batch": 1}, DROPOUT),
     "first_head": Probe("dropout", {"first_head": 1}, DROPOUT),
     "page_table page_table_stride page_size page_count": Probe("page_table", PAGES),
+    "shared_prefix": Probe("page_table shared_prefix", {"shared_prefix": 16}, ALIKE, hint=True),
     "cache_index cache_entries": Probe("cache_index", {"cache_index": int32(1, 0)}),
     "k_new v_new len_new": Probe(APPENDS, APPEND, HELD),
     "new_keys.offsets": Probe(APPENDS, {**PACKED_NEW, "new_offsets": int32(0, 3, 10)}, APPEND),

@@ -99,6 +99,8 @@ def rapt_options(step: Step, x: Batch) -> dict[str, Any]:
     options |= {"q_offsets": x.offsets, "max_q_length": max(step.queries), "kernels": step.kernels}
     if step.window is not None:
         options["window"] = (step.window, None)
+    if step.shared:
+        options["shared_prefix"] = step.shared
     if step.tree:
         options["draft_mask"] = mask = x.q.new_zeros(len(x.q), max(step.queries), dtype=torch.bool)
         for sequence, (first, end) in enumerate(itertools.pairwise(x.starts)):
@@ -125,6 +127,7 @@ def _rapt_cascade(step: Step, x: Batch) -> Call:
     lses = outs.new_empty(outs.shape[:-1])
     prefix = {"page_table": x.table[:1, :pages], "k_lengths": x.words([step.shared])}
     own = rapt_options(step, x)
+    del own["shared_prefix"]
     own |= {"page_table": x.table[:, pages:], "k_lengths": x.lengths - step.shared}
 
     def call() -> Tensor:
