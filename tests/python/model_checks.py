@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from transformers.masking_utils import create_masks_for_generate
 
 import rapt.transformers
 
@@ -107,7 +108,16 @@ def errors(got, expected):
     }
 
 
+def for_eager(model, inputs):
+    """Packed inputs with their masks, since some models give eager attention's no positions."""
+    if "position_ids" not in inputs:
+        return inputs
+    embedded = model.get_input_embeddings()(inputs["input_ids"])
+    masks = create_masks_for_generate(model.config, embedded, None, None, inputs["position_ids"])
+    return inputs | {"attention_mask": masks}
+
+
 def assert_matches_eager(model, inputs, real, implementation="rapt", tolerance=1e-4):
     got = results(use(model, implementation), inputs, real)
-    expected = results(use(model, "eager"), inputs, real)
+    expected = results(use(model, "eager"), for_eager(model, inputs), real)
     assert not {name: e for name, e in errors(got, expected).items() if not e <= tolerance}

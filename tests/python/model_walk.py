@@ -113,7 +113,8 @@ def check_padded(model, inputs):
         mask[1] = torch.arange(mask.shape[1]) >= left
         masks = {"attention_mask": mask}
         if "decoder_input_ids" in inputs and inputs["decoder_input_ids"].shape == mask.shape:
-            masks["decoder_attention_mask"] = mask
+            sees_prompt = hasattr(model.config, "canvas_length")  # then its mask covers both
+            masks["decoder_attention_mask"] = mask.repeat(1, 2) if sees_prompt else mask
         expected = eager_outputs(model, inputs | masks)
         real = {name: mask.bool() for name, x in expected.items() if x.shape[:2] == mask.shape}
         if real:

@@ -15,6 +15,7 @@ from model_checks import (  # noqa: E402
     batch_of,
     causal_lm,
     errors,
+    for_eager,
     results,
     use,
 )
@@ -162,7 +163,8 @@ def test_output_attentions(device, kind, layout):
     """GPT-2 does not pass the keyword to its layers. The others have a softcap and sinks."""
     changes = {} if kind == "gpt2" else {"sliding_window": 30}  # so that padding sees some key
     model, (inputs, _) = causal_lm(kind, device, **changes), training_batch(layout, device)
-    ours, eager = (weights_and_gradients(use(model, name), inputs) for name in ("rapt", "eager"))
+    ours = weights_and_gradients(model, inputs)
+    eager = weights_and_gradients(use(model, "eager"), for_eager(model, inputs))
     assert "weights 1" in eager and max(errors(ours, eager).values()) < 1e-4
 
 

@@ -104,6 +104,19 @@ def test_checkpointing_reruns_layers_with_the_same_documents(with_offsets):
     assert max(errors(results(model, batch, ...), expected).values()) < 1e-5
 
 
+@pytest.mark.filterwarnings("ignore:.gradient_checkpointing_enable. is deprecated")
+def test_checkpointing_in_a_compiled_graph():
+    model = causal_lm("gpt2", num_hidden_layers=1).train()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    batch = collated(with_offsets=True) | {"use_cache": False}
+    expected = results(model, batch, ...)
+    model.gradient_checkpointing_enable()
+    model.compile(fullgraph=True, backend="aot_eager")
+    assert max(errors(results(model, batch, ...), expected).values()) < 1e-5
+
+
 @both_collators
 def test_one_compiled_graph_serves_packed_and_plain_rows(with_offsets):
     model, batch = causal_lm("llama", num_hidden_layers=1), collated(with_offsets)

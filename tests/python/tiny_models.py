@@ -42,6 +42,12 @@ SPECIAL = {
     "chameleon": {"vocabulary_map": {"<image>": 255, "IMGIMGBZ": 254}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0}},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
+    "dory": {
+        "n_input_layers": 1,
+        "n_recurrent_layers": 1,
+        "n_output_layers": 0,
+        "initializer_range": 1.0,
+    },
     "emu3": {
         "vocabulary_map": {"<image>": 255, "<|extra_200|>": 254, "<|visual token 000000|>": 253}
     },

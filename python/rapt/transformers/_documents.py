@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
@@ -103,16 +104,18 @@ def find_documents(model: Any, arguments: dict[str, Any]) -> Documents | None:
         return None
 
     documents = Documents(model, numbers, offsets)
-    unpadded = True if mask is None else mask.all().to(numbers.device)
-    if mask is not None and offsets is not None:
-        documents.refuse("cu_seq_lens_q cannot be combined with padding", ~unpadded, ValueError)
-    elif mask is not None and not is_readable(numbers):
-        # Planning for documents here would slow every compiled padded batch.
-        documents.refuse("under tracing, leave attention_mask out", only_if=unpadded)
-        return None
-    elif not unpadded:
-        return None  # padding takes any positions, and transformers reads no packing beside it
-    if model.config.is_encoder_decoder or arguments.get("encoder_hidden_states") is not None:
+    if mask is not None:
+        unpadded = mask.all().to(numbers.device)
+        if offsets is not None:
+            documents.refuse("cu_seq_lens_q cannot be combined with padding", ~unpadded, ValueError)
+        elif not is_readable(numbers):
+            # Planning for documents here would slow every compiled padded batch.
+            documents.refuse("under tracing, leave attention_mask out", only_if=unpadded)
+            return None
+        elif not unpadded:
+            return None  # padding takes any positions, and transformers reads no packing beside it
+    has_decoder = "decoder_input_ids" in inspect.signature(model.forward).parameters
+    if has_decoder or arguments.get("encoder_hidden_states") is not None:
         documents.refuse("it has cross-attention; pad the batch instead")
         return None
     return documents

@@ -98,7 +98,9 @@ class _StoragelessMask(LazyMask):
         )
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         args, kwargs = tree_map_only(LazyMask, LazyMask.dense, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -185,20 +187,25 @@ def _document_numbers(
     return torch.nn.functional.pad(numbers, (0, spare), value=-1)
 
 
-def _within_documents(
-    mask_function: MaskFunction, numbers: Tensor, has_chunks: bool
-) -> MaskFunction:
-    """Chunks count from the start of each document. Nothing else depends on where that is."""
-    tokens = torch.arange(numbers.shape[1], device=numbers.device).expand_as(numbers)
-    if has_chunks:
-        begins = torch.diff(numbers, prepend=numbers[:, :1]) != 0
-        tokens = tokens - (tokens * begins).cummax(-1).values
-
+def _within_documents(mask_function: MaskFunction, numbers: Tensor) -> MaskFunction:
     def keeps(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Any:
         together = numbers[batch, query] == numbers[batch, key]
-        if has_chunks:
-            query, key = tokens[batch, query], tokens[batch, key]
         return together & mask_function(batch, head, query, key)
+
+    return keeps
+
+
+def _chunks_of_documents(pattern: Pattern, size: int, numbers: Tensor) -> MaskFunction:
+    """The pattern, with its chunks counted from the start of each document and not of the row."""
+    tokens = torch.arange(numbers.shape[1], device=numbers.device).expand_as(numbers)
+    begins = torch.diff(numbers, prepend=numbers[:, :1]) != 0
+    chunks = (tokens - (tokens * begins).cummax(-1).values) // size
+
+    def keeps(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Any:
+        seen = chunks[batch, query] == chunks[batch, key]
+        if pattern.left is not None:
+            seen = seen & (query - key <= pattern.left)
+        return seen if pattern.right is None else seen & (key - query <= pattern.right)
 
     return keeps
 
@@ -228,14 +235,16 @@ def make_mask(
         return None  # cross-attention may not even have told us the number of keys
     pattern = read_pattern(mask_function, has_overlays=use_vmap)
     if numbers is not None:
-        has_chunks = pattern is not None and pattern.chunks is not None
-        mask_function = _within_documents(mask_function, numbers, has_chunks)
-        if pattern is None or has_chunks or kv_length != q_length:
-            pattern = None
-        else:
-            pattern.documents = (
-                numbers if pattern.documents is None else numbers + pattern.documents
-            )
+        if pattern is not None and pattern.documents is not None:
+            numbers = numbers + pattern.documents
+        if pattern is not None and pattern.chunks is not None:
+            mask_function = _chunks_of_documents(pattern, pattern.chunks[0], numbers)
+        if pattern is not None:
+            pattern.documents = numbers
+        mask_function = _within_documents(mask_function, numbers)
+    if pattern is not None and pattern.documents is not None:
+        has_offsets = pattern.chunks is None and kv_length == q_length
+        pattern = pattern if has_offsets else None
     if isinstance(q_offset, Tensor):
         q_offset = q_offset.clone()  # a static cache advances its own in place
     arguments = {

@@ -21,7 +21,6 @@ from ._mixing import mixing_part
 NAME = "rapt"
 
 _logger = logging.getLogger("rapt")
-_stock_call = PreTrainedModel.__call__
 _stock_check = PreTrainedModel.get_correct_attn_implementation
 
 
@@ -35,6 +34,11 @@ class _CurrentCall(threading.local):
 
 
 current = _CurrentCall()
+
+
+def _stock_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # Looked up each time, because torch.export and torch.fx replace it while they trace.
+    return super(PreTrainedModel, model).__call__(*args, **kwargs)
 
 
 def _by_name(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -92,7 +96,7 @@ def _call_on_rapt(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         asked = outer_wants_weights or getattr(model.config, "output_attentions", False)
     try:
         current.documents, current.wants_weights = documents, bool(asked)
-        result = _stock_call(model, *args, **kwargs)
+        result = _stock_call(model, args, kwargs)
     except ValueError as error:
         # Recurrent layers object to offsets that the caller may never have passed.
         if found is not None and "packed" in str(error):
@@ -107,7 +111,7 @@ def _call_on_rapt(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 def _call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if getattr(model.config, "_attn_implementation", None) != NAME:
-        return _stock_call(model, *args, **kwargs)
+        return _stock_call(model, args, kwargs)
     return _call_on_rapt(model, args, kwargs)
 
 

@@ -213,7 +213,5 @@ def read_pattern(mask_function: Callable[..., Any], has_overlays: bool) -> Patte
             return None
     if not isinstance(pattern, Pattern):
         return None
-    if pattern.documents is None:
-        # Position ids rise by one, as indices do, only inside a document.
-        return None if pattern.counts_in_documents else pattern
-    return pattern if pattern.chunks is None else None
+    # Position ids rise by one, as indices do, only inside a document.
+    return None if pattern.documents is None and pattern.counts_in_documents else pattern
