@@ -3,6 +3,7 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -349,3 +350,20 @@ def test_a_fresh_thread_and_stream(facade, device):
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(attend).result()
+
+
+@pytest.mark.parametrize(
+    ("function", "keywords"),
+    [(fa2.flash_attn_func, {"return_attn_probs": True}), (fa3.flash_attn_func, {})],
+    ids=["fa2", "fa3"],
+)
+def test_a_numpy_dropout_rate_under_compile(device, function, keywords):
+    """The compiler traces such a rate as a tensor, so no facade may branch on it."""
+    q, k, v = qkv(device, 8, 8)
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    outs = []
+    for attend, rate in ((compiled, np.float32(0.5)), (function, 0.5), (function, 0.0)):
+        torch.manual_seed(0)
+        result = attend(q, k, v, dropout_p=rate, **keywords)
+        outs.append(result[0] if keywords else result)
+    assert torch.equal(outs[0], outs[1]) and not torch.equal(outs[0], outs[2])

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import rapt
+from rapt._buffers import may_drop
 
 from . import _conventions as flash
 from ._conventions import Options, Window
@@ -98,7 +99,7 @@ def signed_probabilities(
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, return_softmax: bool, options: Options
 ) -> ForwardResult:
-    debug = bool(return_softmax and options["dropout"])
+    debug = bool(return_softmax and may_drop(options))
     result = rapt.forward(q, k, v, lse=True, probs=debug, dropout_mask=debug, **options)
     s_dmask = q.new_empty(0)
     if debug:
@@ -116,7 +117,7 @@ def _backward(
     rng_state: Tensor | None,
     options: Options,
 ) -> Tensor:
-    if options["dropout"]:
+    if may_drop(options):
         if rng_state is None:
             raise ValueError("rng_state, from the forward pass, is needed when dropout_p > 0")
         options["dropout_state"] = rng_state

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 import rapt
+from rapt._buffers import may_drop
 
 from . import _conventions as flash
 from ._conventions import Options, Window
@@ -54,7 +55,7 @@ _wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
 def _attend(q: Tensor, k: Tensor, v: Tensor, return_attn_probs: bool, options: Options) -> Any:
     if not return_attn_probs:
         return rapt.attention(q, k, v, **options)
-    if not options["dropout"]:
+    if not may_drop(options):
         out, lse = rapt.attention(q, k, v, return_lse=True, **options)
         return out, softmax_lse(lse), q.new_empty(0)
     out, lse, probs, kept = rapt.attention(

@@ -36,6 +36,7 @@ __all__ = [
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, return_lse: bool, out: Tensor | None = None, **options: Any
 ) -> Any:
+    lse: Any
     inputs = (q, k, v, out, *options.values())
     if out is None or (torch.is_grad_enabled() and any(_needs_gradient(x) for x in inputs)):
         result = rapt.attention(q, k, v, return_lse=return_lse, **options)
@@ -96,7 +97,7 @@ def flash_attn_func(
     options |= passes.descales(q_descale, k_descale, v_descale) | passes.execution(
         num_splits, sm_margin
     )
-    options |= {"sinks": forks.either(sinks=sinks, s_aux=s_aux), "dropout": dropout_p or None}
+    options |= {"sinks": forks.either(sinks=sinks, s_aux=s_aux), "dropout": dropout_p}
     return _attend(q, k, v, return_attn_probs, out, qv=qv, **options)
 
 
@@ -196,7 +197,7 @@ def flash_attn_varlen_func(
     options |= passes.descales(q_descale, k_descale, v_descale)
     options |= passes.execution(num_splits, sm_margin)
     options |= {"qv": qv, "sinks": forks.either(sinks=sinks, s_aux=s_aux)}
-    options |= {"dropout": dropout_p or None, "alibi_slopes": alibi_slopes}
+    options |= {"dropout": dropout_p, "alibi_slopes": alibi_slopes}
     return _attend(q, k, v, return_attn_probs or return_softmax_lse, out, **options)
 
 
