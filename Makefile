@@ -22,7 +22,7 @@ MAKEFLAGS += --no-print-directory
 
 STEPS := lint-format lint-python lint-tidy test-python test-emulated test-c test-threads \
          test-kernels test-compilers test-release test-gpu
-.PHONY: all demo test lint format help clean cmake tools extension $(STEPS)
+.PHONY: all demo test lint format help clean cmake tools extension test-engines $(STEPS)
 .NOTPARALLEL:
 
 all: cmake ## Build the libraries and the rapt program in build/
@@ -96,6 +96,12 @@ build/tools/clang-20: | $(python)
 	printf '#!/bin/sh\nexec "$${0%%/*}/ziglang/zig" ld.lld "$$@"\n' > $@.partial/ld.lld
 	chmod +x $@.partial/clang $@.partial/ld.lld
 	mv $@.partial $@
+
+build/tools/engines: $(wildcard tests/engines/requirements*.txt) | $(python)
+	$(call fetch,-r tests/engines/requirements.txt)
+	$(python) -m pip install -q --no-compile --no-deps --target $@.partial \
+	    -r tests/engines/requirements-alone.txt
+	rm -rf $@ && mv $@.partial $@
 
 extension: tools ## Also build the Python package, for PYTHONPATH=python
 	cmake -S . -B build --log-level=WARNING -DRAPT_PYTHON=ON -DPython_EXECUTABLE=$(python)
@@ -176,6 +182,10 @@ test-release: extension ## Hold this build to the released header, names, flags 
 	cmake --build build --target rapt -- -s
 	$(parallel_pytest) tests/release
 	@command -v abidiff > /dev/null || { $(call omit,no abidiff); }
+
+# Not among the steps, because it takes minutes.
+test-engines: extension build/tools/engines ## Run vLLM and SGLang on Rapt, on the CPU
+	PYTHONPATH=$$PYTHONPATH:$(CURDIR)/build/tools/engines $(pytest) tests/engines
 
 test-gpu: extension ## Run the tests that need a GPU
 	@build/rapt info | grep -Eq '^(cuda|hip):0' || { $(subst exit 1,exit 0,$(call skip,no GPU)); }; \
