@@ -247,6 +247,28 @@ def test_ranks_that_disagree_all_raise(ranks, change, message):
     assert all(message in text for text in ranks.run(disagree, 3, change))
 
 
+def keep_arguments(group, strategy):
+    torch.manual_seed(dist.get_rank(group))
+    q = torch.randn(1, 4, 2, 8, requires_grad=True)
+
+    def gradient(x, afterwards=lambda: None, **options):
+        out = parallel.attention(x, x, x, group=group, strategy=strategy, **options)
+        afterwards()
+        return torch.autograd.grad(out, q, x.detach())[0]
+
+    for name, shape in (("scale", ()), ("softcap", ()), ("alibi_slopes", (2,))):
+        with pytest.raises(NotImplementedError, match=f"{name} requires a gradient"):
+            gradient(q, **{name: torch.ones(shape, requires_grad=True)})
+    wanted, scale = gradient(q, scale=0.5), torch.tensor(0.5)
+    torch.testing.assert_close(gradient(q, scale.zero_, scale=scale), wanted)
+    torch.testing.assert_close(gradient(torch._neg_view(-q), scale=0.5), wanted)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_learned_changed_and_negated_arguments(ranks, strategy):
+    ranks.run(keep_arguments, 2, strategy)
+
+
 def round_trip(group, layout):
     whole = torch.arange(24.0).view(2, 12).requires_grad_()
     mine = parallel.shard(whole, layout=layout, group=group, dim=1)
