@@ -39,9 +39,12 @@ static void hide(float *row, const uint8_t *mask, int64_t step, int count) {
     for (int n = whole; n < count; n++) row[n] = mask[n * step] ? row[n] : -RAPT_INFINITY;
 }
 
-static void score(rapt_tile *tile, const rapt_scoring *given) {
+RAPT_INLINE void take_steps(const rapt_tile *tile, const rapt_scoring *given, rapt_features steps) {
     const rapt_tile t = *tile;
-    const rapt_scoring how = *given;
+    rapt_scoring how = *given;
+    how.features = steps;
+    how.transposed = false;
+    const bool has_addend = steps & RAPT_FEATURE(BIAS) || t.addend;
     const ivec zeros = {0};
     ivec counting;
     for (int i = 0; i < LANES; i++) counting[i] = i;
@@ -53,14 +56,36 @@ static void score(rapt_tile *tile, const rapt_scoring *given) {
                                          (ivec)vec_load(rows + lane), zeros);
         for (int key = 0; key < t.keys; key++) {
             int64_t at = key * t.pitch + lane;
-            vec latent = t.latent ? vec_load(t.latent + at) : (vec)zeros;
-            vec addend = t.addend ? vec_load(t.addend + at) : (vec)zeros;
+            vec latent = steps & RAPT_FEATURE(QV) ? vec_load(t.latent + at) : (vec)zeros;
+            vec addend = has_addend ? vec_load(t.addend + at) : (vec)zeros;
             rapt_score s =
                 rapt_hook(&how, &row, t.column, key, vec_load(t.scores + at), latent, addend);
-            if (t.addend) s.value = vec_select(addend == HIDDEN, HIDDEN, s.value);
+            if (has_addend) s.value = vec_select(addend == HIDDEN, HIDDEN, s.value);
             vec_store(t.scores + at, s.value);
-            if (t.derivative) vec_store(t.derivative + at, s.derivative);
+            if (RAPT_HAS_DERIVATIVE(steps) && t.derivative)
+                vec_store(t.derivative + at, s.derivative);
         }
+    }
+}
+
+/* The commonest steps get a copy of the loop that asks nothing about the others. */
+static void score(rapt_tile *tile, const rapt_scoring *how) {
+    rapt_features steps = how->features & RAPT_STEP_FEATURES;
+    switch (steps) {
+    case 0:
+        take_steps(tile, how, 0);
+        break;
+    case RAPT_FEATURE(BIAS):
+        take_steps(tile, how, RAPT_FEATURE(BIAS));
+        break;
+    case RAPT_FEATURE(ALIBI):
+        take_steps(tile, how, RAPT_FEATURE(ALIBI));
+        break;
+    case RAPT_FEATURE(SOFTCAP):
+        take_steps(tile, how, RAPT_FEATURE(SOFTCAP));
+        break;
+    default:
+        take_steps(tile, how, steps);
     }
     tile->scale = 1.0f;
 }
