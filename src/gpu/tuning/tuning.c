@@ -12,20 +12,22 @@
 
 #define MAX_ENTRIES 20000
 
-/* Each option that makes a different kernel, and when a problem `p` has it. */
+/* The features that tell classes apart. The file format fixes their words and order. */
+/* clang-format off */
 #define FEATURES(X)                                                                                \
-    X("softcap", p->softcap != 0.0f)                                                               \
-    X("alibi", p->alibi_slopes.type)                                                               \
-    X("bias", p->bias.type)                                                                        \
-    X("d_bias", p->d_bias.type)                                                                    \
-    X("mask", p->mask.type)                                                                        \
-    X("block_mask", p->block_mask.type)                                                            \
-    X("dropout", p->dropout != 0.0f)                                                               \
-    X("qv", p->qv.type)                                                                            \
-    X("deterministic", pass == RAPT_BACKWARD && p->flags & RAPT_DETERMINISTIC)                     \
-    X("wide_out", p->out.type == RAPT_F32 && p->q.type != RAPT_F32)
-#define FEATURE_NAME(name, condition) name,
-#define FEATURE_TEST(name, condition) (condition),
+    X("softcap", SOFTCAP)                                                                          \
+    X("alibi", ALIBI)                                                                              \
+    X("bias", BIAS)                                                                                \
+    X("d_bias", D_BIAS)                                                                            \
+    X("mask", MASK)                                                                                \
+    X("block_mask", BLOCK_MASK)                                                                    \
+    X("dropout", DROPOUT)                                                                          \
+    X("qv", QV)                                                                                    \
+    X("deterministic", DETERMINISTIC)                                                              \
+    X("wide_out", WIDE_OUT)
+/* clang-format on */
+#define FEATURE_NAME(word, name) word,
+#define FEATURE_BIT(word, name) RAPT_FEATURE(name),
 
 enum { HALF, SINGLE, FP8, FP8_CACHE };
 enum { FULL, CAUSAL, WINDOW };
@@ -70,9 +72,11 @@ static int layout_of(const rapt_problem *p) {
 }
 
 static int features_of(const rapt_problem *p, rapt_pass pass) {
-    const bool present[] = {FEATURES(FEATURE_TEST)};
+    static const rapt_features known[] = {FEATURES(FEATURE_BIT)};
+    rapt_features present = rapt_features_of(p);
+    if (pass == RAPT_FORWARD) present &= ~RAPT_FEATURE(DETERMINISTIC);
     int bits = 0;
-    for (size_t i = 0; i < FEATURE_COUNT; i++) bits |= present[i] << i;
+    for (size_t i = 0; i < FEATURE_COUNT; i++) bits |= ((present & known[i]) != 0) << i;
     return bits;
 }
 
