@@ -10,7 +10,7 @@
 typedef enum request_scope {
     SCOPE_CASE,    /* nothing, but on a card with any number of multiprocessors */
     SCOPE_LENGTHS, /* every batch and length */
-    SCOPE_KIND,    /* and every group of heads, band mask and layout of sequences */
+    SCOPE_KIND,    /* and every group of heads, band mask, layout and shape of bias */
     SCOPE_GUESS,   /* the same, but it is no error if the problem is refused */
     SCOPE_KERNEL,  /* nothing, and that is no error either */
     SCOPE_COUNT

@@ -161,9 +161,10 @@ static bool read_decode(old_kernel *k, const char *name) {
 }
 
 static void add_portable_layout(old_kernel *k, const char *name) {
-    /* A split kernel writes parts in fp32, whatever the output is like. */
-    bool split = strstr(name, "-split");
-    bool any_in = strstr(name, "-anyin"), any_out = strstr(name, "-anyout") && !split;
+    /* A split kernel writes parts in fp32, whatever the output is like. Results in fp32 were always
+     * written as for any layout, so the word then says nothing of the strides. */
+    bool split = strstr(name, "-split"), in_fp32 = split || strstr(name, "-out.fp32");
+    bool any_in = strstr(name, "-anyin"), any_out = strstr(name, "-anyout") && !in_fp32;
     if (!split) add_type(k, name, "-out.", "out_type");
     if (split) add(k->own_keys, "splits=2");
     if (any_in || any_out) add(k->keys, "layout=strided");

@@ -39,7 +39,9 @@ static const named_keys common_layouts[] = {
 static const char *const kind_layouts[2][4] = {
     {"", "lens=1024", "lengths_k=1000", "starts_k=1"},
     {"", "page=256 lengths_k=1000", "lens_q=1024 lengths_k=1000", "page=1"}};
-static const int kind_groups[] = {1, 3, 8, 32};
+/* A bias that is shared by the queries may be loaded in another way. */
+static const char *const kind_biases[] = {"", "bias=Bx1x1xK"};
+static const int kind_groups[] = {1, 3, 32};
 
 static const int swept_batches[] = {1, 16, 256};
 static const int swept_queries[] = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 32768};
@@ -232,13 +234,16 @@ static rapt_status want_case(kernel_list *list, const rapt_build *build, const r
 static rapt_status want_kind(kernel_list *list, const rapt_build *build, const request *r) {
     const char *const *layouts = kind_layouts[strstr(r->keys, "page=") != NULL];
     int64_t count = LENGTH_OF(kind_groups) * LENGTH_OF(common_masks) * LENGTH_OF(*kind_layouts);
+    if (strstr(r->keys, "bias=")) count *= LENGTH_OF(kind_biases);
     rapt_status outcome = RAPT_UNSUPPORTED;
     for (int64_t number = 0; number < count; number++) {
         char keys[200];
         int64_t rest = number;
         int group = PICK(kind_groups, rest);
         const char *mask = PICK(common_masks, rest).keys;
-        snprintf(keys, sizeof keys, "heads_kv=4 heads_q=%d %s %s", 4 * group, mask, layouts[rest]);
+        const char *layout = layouts[next_digit(&rest, LENGTH_OF(*kind_layouts))];
+        snprintf(keys, sizeof keys, "heads_kv=4 heads_q=%d %s %s %s", 4 * group, mask, layout,
+                 kind_biases[rest]);
         rapt_status status = want_case(list, build, r, keys);
         if (outcome != RAPT_OK) outcome = status;
     }
