@@ -18,6 +18,7 @@ else
     compile "$@" --arch sm_86,sm_100,sm_120 --match 'portable*' --only 'bf16-d128-*'
 fi
 compile "$@" --arch sm_90 --match 'hopper*' --len 1024 --dim 80
+compile "$@" --arch sm_90,gfx942 --match 'prefix*' --batch 2 --page 16 --shared-prefix 512
 
 # These spill a few words outside their inner loops, so they are held only to unserialised products.
 report=$("$1" compile --jobs "$2" --dump build/full-kernels --arch sm_90 --match 'hopper_forward*' \

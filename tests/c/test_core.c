@@ -282,6 +282,35 @@ TEST(a_run_must_fit_its_plan_or_launches_nothing) {
     rapt_plan_destroy(plan);
 }
 
+TEST(one_plan_runs_every_shared_prefix) {
+    rapt_problem p = plain_problem(RAPT_CUDA, 4, 16);
+    p.page_table = words;
+    p.page_size = 16;
+    p.page_table_stride = p.page_count = 64;
+    p.len_k = 1024;
+    rapt_plan *plain, *plan;
+    assert_ok(rapt_plan_create(&p, RAPT_FORWARD, &plain));
+    p.shared_prefix = 1;
+    assert_ok(rapt_plan_create(&p, RAPT_FORWARD, &plan));
+    rapt_context c = context_for(plan);
+    assert_fails(rapt_run(plain, &p, &c), RAPT_INVALID_ARGUMENT,
+                 "shared_prefix is set, but the plan was made without it");
+
+    /* Less than a page shares nothing. Sharing adds the split, the prefix and the merge. */
+    p.shared_prefix = 0;
+    assert_ok(rapt_run(plan, &p, &c));
+    int unshared = (int)stand_in.launches;
+    const int64_t lengths[] = {15, 16, 1000, RAPT_MAX_LENGTH};
+    for (int i = 0; i < 4; i++) {
+        p.shared_prefix = lengths[i];
+        stand_in.launches = 0;
+        assert_ok(rapt_run(plan, &p, &c));
+        assert_int_equal(stand_in.launches, unshared + (i ? 3 : 0));
+    }
+    rapt_plan_destroy(plain);
+    rapt_plan_destroy(plan);
+}
+
 TEST(a_short_workspace_is_refused) {
     rapt_problem p = backward_problem(RAPT_CUDA, 2, 256);
     rapt_plan *plan;

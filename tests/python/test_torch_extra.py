@@ -78,6 +78,19 @@ def test_new_tensors_append(as_new_options):
     assert torch.equal(k[1, 2], k_new[1, 0])
 
 
+def test_a_new_integer_that_changes_compiles_once(device):
+    (q, *_), pool = qkv(device, queries=1), normal(device, 4, 16, 2, 64)
+    table = indices(device, 0, 1, 2, 0, 1, 3).view(2, 3)
+
+    def decode(shared):
+        return rapt.attention(q, pool, pool, page_table=table, shared_prefix=shared)
+
+    compiled = torch.compile(decode, backend="aot_eager", fullgraph=True, dynamic=True)
+    for shared in (32, 16, 21):
+        with torch.compiler.set_stance("default" if shared == 32 else "fail_on_recompile"):
+            assert_near(compiled(shared), decode(None))
+
+
 def test_any_text_and_any_float_survive_as_settings(as_new_options):
     options = {"kernels": "a 'b' \"c\" \\ {d}\n", "softcap": float("inf"), "splits": 3}
     assert _schema.from_operator((), _schema.to_operator(options, (), "cpu")) == options

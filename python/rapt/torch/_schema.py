@@ -83,6 +83,15 @@ def _number(value: Any) -> Any:
     return torch.as_tensor(value) if is_dynamo_compiling() else value.item()
 
 
+def _is_symbolic(value: Any) -> bool:
+    """The compiler shows a symbolic number as an int."""
+    if not is_dynamo_compiling():
+        return isinstance(value, torch.SymInt)
+    return isinstance(value, int) and not torch.fx.experimental.symbolic_shapes.has_static_value(
+        value
+    )
+
+
 def _split(options: Named, device: torch.device) -> Named:
     """Give each number of a pair, and a seed that is a number, its own name."""
     split: Named = {}
@@ -126,6 +135,8 @@ def to_operator(options: Named, own: tuple[str, ...], device: torch.device) -> N
             raise TypeError(f"{name} must be a PyTorch tensor, not {type(value).__name__}")
         elif name in _KEYWORDS:
             keywords[name] = value
+        elif KINDS[name] == "int" and _is_symbolic(value):  # text would fix its value
+            extra[name] = torch.full((), value, dtype=torch.int64, device="cpu")
         else:  # infinity has no literal, so a float is quoted
             settings[name] = str(float(value)) if KINDS[name] == "float" else value
     if extra:
