@@ -1,16 +1,19 @@
 """Runs the real engines on the CPU. `make test-engines` installs them and puts them on the path."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import tomllib
 
 HERE = Path(__file__).parent
+sys.path.append(str(HERE.parent / "python"))
 
 os.environ |= {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_NO_USAGE_STATS": "1",
+    "TORCH_COMPILE_DISABLE": "1",  # the engines' small compiled helpers would take a minute
     # Without these, vLLM opens a socket towards a public address to learn its own.
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",

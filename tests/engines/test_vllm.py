@@ -137,9 +137,14 @@ GEMMA = {
 
 
 @pytest.mark.parametrize(
-    ("kind", "changes", "option"), [("gemma2", GEMMA, "window"), ("bloom", {}, "alibi_slopes")]
+    ("kind", "changes", "option"),
+    [
+        ("gemma2", GEMMA, "window"),
+        ("bloom", {}, "alibi_slopes"),
+        ("granite_swa", {"sliding_window": 8, "num_key_value_heads": 2}, "sinks"),
+    ],
 )
-def test_windows_softcap_and_alibi(tmp_path, calls, kind, changes, option):
+def test_windows_softcap_alibi_and_sinks(tmp_path, calls, kind, changes, option):
     folder = saved(tmp_path, kind, **changes)
     with engine(folder, skip_tokenizer_init=True) as llm:
         assert tokens_of(generate(llm, TINY_PROMPTS)) == eager_tokens(folder, TINY_PROMPTS)
@@ -173,6 +178,34 @@ def test_an_encoder(calls):
     assert calls and not any(options["causal"] for options in calls)
 
 
+@torch.no_grad()
+def test_cross_attention(calls):
+    """The second sound is encoded while the first is being decoded."""
+    import vllm
+
+    more = ["preprocessor_config.json", "generation_config.json"]
+    folder = downloaded("openai/whisper-tiny", *more)
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(
+        folder, attn_implementation="eager"
+    )
+    start = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
+    prompt = processor.tokenizer(start, add_special_tokens=False).input_ids
+    sounds = [(torch.arange(16000) * pitch).sin().numpy() for pitch in (0.05, 0.4)]
+    requests = [{"prompt": start, "multi_modal_data": {"audio": (x, 16000)}} for x in sounds]
+    greedy = vllm.SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0)
+    with engine(folder, max_num_batched_tokens=1600, kv_cache_memory_bytes=128 << 20) as llm:
+        results = llm.generate(requests, greedy, use_tqdm=False)
+    for sound, result, tokens in zip(sounds, results, tokens_of(results), strict=True):
+        features = processor(sound, sampling_rate=16000, return_tensors="pt").input_features
+        logits = model(features, decoder_input_ids=torch.tensor([prompt + tokens[:-1]])).logits
+        best = logits[0, -4:].log_softmax(-1).max(-1)
+        assert best.indices.tolist() == tokens
+        total = best.values.sum().item()
+        assert result.outputs[0].cumulative_logprob == pytest.approx(total, abs=1e-3)
+    assert {options["causal"] for options in calls} == {True, False}
+
+
 def test_what_rapt_lacks_is_refused_by_vllm():
     from vllm.platforms.interface import DeviceCapability
 
@@ -200,7 +233,7 @@ def ask(port, path, body=None):
         return response.read()
 
 
-def test_the_server(smollm, tmp_path):
+def test_the_server(smollm, tmp_path, monkeypatch):
     """The engine runs in a process of its own, which must find the plugin too."""
     folder, prompts, expected = smollm
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -209,6 +242,7 @@ def test_the_server(smollm, tmp_path):
     for name, value in (SETTINGS | {"host": "127.0.0.1", "port": port}).items():
         command += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
     log, deadline = tmp_path / "log", time.monotonic() + 900
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     with open(log, "w") as file:
         server = subprocess.Popen(command, stdout=file, stderr=file, start_new_session=True)
     try:

@@ -3,7 +3,6 @@
 import itertools
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,6 +13,7 @@ import rapt
 from flash_calls import int32, normal
 from rapt.engines._layer import Cache, Layer, Step
 from targets import EMULATING, TARGETS
+from thread_groups import Threads
 
 HEADS, KV_HEADS, DIM, PAGE, PAGES = 8, 2, 64, 16, 6
 ROWS, SEQUENCES = 48, 4  # of a padded batch
@@ -164,26 +164,6 @@ def test_an_encoders_window_has_two_sides(device):
     oracle.Reference(q, k, v, scale=0.1, window=(3, 3), **offsets).check(out=out)
 
 
-class Threads:
-    """A rank of a group whose ranks are threads."""
-
-    def __init__(self, rank, parts, barrier):
-        self.rank_in_group, self.parts, self.barrier = rank, parts, barrier
-
-    def exchange(self, part):
-        self.parts[self.rank_in_group] = part
-        self.barrier.wait()
-        parts = list(self.parts)
-        self.barrier.wait()
-        return parts
-
-    def all_gather(self, part, dim):
-        return torch.cat(self.exchange(part), dim)
-
-    def reduce_scatter(self, whole, dim):
-        return sum(self.exchange(whole)).chunk(len(self.parts), dim)[self.rank_in_group]
-
-
 def test_context_parallelism(device):
     """Two ranks hold alternate tokens. The sequences have 0, 1 and 21 earlier ones."""
     earlier, offsets = int32(device, [0, 1, 21]), int32(device, [0, 4, 5, 8])
@@ -191,12 +171,12 @@ def test_context_parallelism(device):
     lengths, table = earlier + offsets.diff(), int32(device, [[0], [1], [2]])
     steps = torch.arange(32, device=device)
     is_new = (steps >= earlier[:, None]) & (steps < lengths[:, None])
-    parts, barrier, out = [None, None], threading.Barrier(2, timeout=300), torch.empty_like(q)
+    groups, out = Threads.of(2), torch.empty_like(q)
 
     def run(rank):
         step = Step(offsets, lengths, table, 4, 24, context_lens=(earlier + 1 - rank) // 2)
         own, cache = slice(4 * rank, 4 * rank + 4), Cache(k[:, rank::2], v[:, rank::2])
-        group, layer = Threads(rank, parts, barrier), Layer(0.1, sinks=sinks[own])
+        group, layer = groups[rank], Layer(0.1, sinks=sinks[own])
         layer.attend_across(group, q[:, own], k[is_new], v[is_new], cache, step, out[:, own])
 
     with ThreadPoolExecutor(2) as pool:

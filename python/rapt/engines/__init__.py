@@ -13,19 +13,19 @@ def register_vllm() -> None:
     vLLM calls this in every process, whatever back end is chosen. So it names the class without
     importing it, and leaves alone a vLLM that has no such registry.
     """
+    path = f"{__name__}.vllm.RaptBackend"
     try:
         from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
         # A name of Rapt's own could not be unpickled in the engine's processes.
         custom = AttentionBackendEnum.CUSTOM
-        taken_by = custom.get_path() if custom.is_overridden() else None
-    except (ImportError, AttributeError) as error:
+        taken_by = custom.get_path() if custom.is_overridden() else path
+        if taken_by == path:
+            register_backend(custom, path)
+    except (ImportError, AttributeError, TypeError) as error:
         _logger.warning("Rapt's back end is not available in this version of vLLM: %s", error)
         return
-    path = f"{__name__}.vllm.RaptBackend"
-    if taken_by in (None, path):
-        register_backend(custom, path)
-    else:
+    if taken_by != path:
         _logger.warning("vLLM's CUSTOM back end stays %s; VLLM_PLUGINS=rapt picks Rapt", taken_by)
 
 
