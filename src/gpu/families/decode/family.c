@@ -218,11 +218,15 @@ static bool fills_evenly(int64_t jobs, int64_t teams, int team_size, int64_t wor
     return (double)(jobs * team_size) >= EVEN_ENOUGH * (double)(rounds * blocks_each * workers);
 }
 
+static int64_t free_processors(const rapt_choice *choice, const rapt_problem *p) {
+    int64_t processors = choice->target.processors - p->reserved_sms;
+    return processors < 1 ? 1 : processors;
+}
+
 /* Sets the arguments' teams and splits. */
 static void deal(const rapt_choice *choice, const config *c, int slot, rapt_decode_arguments *a) {
     const rapt_problem *p = &a->problem;
-    int64_t processors = choice->target.processors - p->reserved_sms;
-    if (processors < 1) processors = 1;
+    int64_t processors = free_processors(choice, p);
     int64_t blocks = processors * c->blocks[slot];
     int64_t units = sequence_units(p, rapt_is_ragged(&p->queries) ? 1 : p->len_q, c->tile_rows);
     if (p->splits) {
@@ -252,6 +256,20 @@ static int attend_slot(const rapt_choice *choice, const rapt_problem *p) {
     return choice->variants[ATTEND_V_IN_K].source && v_is_in_k(p) ? ATTEND_V_IN_K : ATTEND;
 }
 
+static bool has_plain_spans(const rapt_problem *p) {
+    const rapt_sequences *q = &p->queries, *k = &p->keys;
+    return k->lengths && !k->offsets && !k->starts && !k->positions && !p->k_new.type &&
+           !q->starts && !q->lengths && !q->length_sums && !q->positions;
+}
+
+/* The rehearsing block must run beside the others, and the workspace has slots for `room` blocks.
+ * So on a full card it takes a team's place. */
+static void add_rehearsal(int64_t room, rapt_decode_arguments *a) {
+    a->rehearses = a->guesses && a->plain_spans && a->problem.len_k > 0 && !a->splits &&
+                   !a->even_jobs && a->teams > 1;
+    if (a->rehearses && (int64_t)a->teams * a->team_size.value >= room) a->teams--;
+}
+
 /* All but the workspace. */
 static rapt_decode_arguments arguments_of(const rapt_choice *choice, const rapt_problem *p) {
     config c = config_of(choice);
@@ -260,11 +278,14 @@ static rapt_decode_arguments arguments_of(const rapt_choice *choice, const rapt_
     if (p->page_table) a.page_size = rapt_divisor_of((int)p->page_size);
     a.ragged = rapt_is_ragged(&p->queries) || rapt_is_ragged(&p->keys) || p->queries.positions ||
                p->keys.positions;
-    deal(choice, &c, attend_slot(choice, p), &a);
+    a.plain_spans = has_plain_spans(p);
+    int slot = attend_slot(choice, p);
+    deal(choice, &c, slot, &a);
     if (a.splits != 1 && !has_long_sequences(&c, p)) a.fill_blocks = rapt_side_lendable_fill(p);
     a.settled = !a.fill_blocks && rapt_side_precedes_family(p);
     /* A length that is not written yet must not be reported as a fault. */
     a.guesses = a.ragged && !a.settled && !p->faults && p->batch <= RAPT_DECODE_GUESSED;
+    add_rehearsal(free_processors(choice, p) * c.blocks[slot], &a);
     return a;
 }
 
@@ -284,10 +305,11 @@ static rapt_status run(const rapt_choice *choice, const rapt_problem *p, void *w
         a.stats = (float *)(space + c.stats);
         a.sums = (float *)(space + c.sums);
     }
-    rapt_launch launch = {(int64_t)a.teams * a.team_size.value, 0, true, &a, sizeof a};
+    int64_t blocks = (int64_t)a.teams * a.team_size.value;
+    rapt_launch launch = {blocks + a.rehearses, 0, true, &a, sizeof a};
     RAPT_TRY(rapt_gpu_launch(choice->kernels[slot], &launch, stream));
     if (!a.records) return RAPT_OK;
-    launch.blocks *= rapt_decode_slots_per_block(a.splits);
+    launch.blocks = blocks * rapt_decode_slots_per_block(a.splits);
     return rapt_gpu_launch(choice->kernels[JOIN], &launch, stream);
 }
 

@@ -53,12 +53,13 @@ typedef struct rapt_decode_arguments {
     int slot_rows, width;
     rapt_divisor group, page_size, team_size;
     int teams;
-    int ragged;    /* sequences can differ, so the schedule depends on the device's memory */
-    int settled;   /* the previous kernel is a side pass, which writes no lengths */
-    int splits;    /* equal parts of each unit; 0 gives each team an equal share of all keys */
-    int guesses;   /* see attend */
-    int even_jobs; /* if all sequences prove equally long, whole ones of so many jobs fill the card
-                    */
+    int ragged;      /* sequences can differ, so the schedule depends on the device's memory */
+    int settled;     /* the previous kernel is a side pass, which writes no lengths */
+    int splits;      /* equal parts of each unit; 0 gives each team an equal share of all keys */
+    int guesses;     /* see attend */
+    int rehearses;   /* one more block follows the teams: see rehearsal */
+    int plain_spans; /* the keys have only lengths, and the queries at most offsets */
+    int even_jobs;   /* so many whole jobs fill the card, if the sequences prove equally long */
     int fill_blocks; /* of queries in no sequence, which the join zeroes while it waits */
 } rapt_decode_arguments;
 
@@ -88,7 +89,7 @@ RAPT_INLINE int rapt_decode_column_step(int grouped, int side_warps) {
 typedef struct rapt_decode_map {
     int qv;
     int ring, stage_bytes, stage_v; /* stage_v is within a stage */
-    int weights, traded, spans;
+    int weights, traded, spans, votes;
     int bytes;
 } rapt_decode_map;
 
@@ -104,7 +105,8 @@ RAPT_INLINE rapt_decode_map rapt_decode_map_of(rapt_decode_shape s) {
     map.weights = map.ring + s.stages * map.stage_bytes;
     map.traded = map.weights + trading_rows * RAPT_TILE_PITCH(s.tile_k);
     map.spans = map.traded + trading_rows * s.side_warps * 4;
-    map.bytes = map.spans + RAPT_DECODE_GUESSED * (int)sizeof(rapt_decode_spans);
+    map.votes = map.spans + RAPT_DECODE_GUESSED * (int)sizeof(rapt_decode_spans);
+    map.bytes = map.votes + s.row_warps * s.side_warps * 4;
     return map;
 }
 

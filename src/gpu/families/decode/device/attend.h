@@ -46,12 +46,15 @@ RAPT_INLINE void attend_tile(const rapt_problem *p, const segment *s, warp_state
     add_values(weights, value_tile(stage), w->out);
 }
 
-/* Loads come back in order. Page numbers and masks are therefore fetched ahead of a step's barrier,
- * where they queue behind no tile that the next step could do without. */
-RAPT_INLINE void attend_segment(const rapt_decode_arguments *a, const segment *s, warp_state *w) {
+RAPT_INLINE int steps_of(const segment *s) {
+    return rapt_ceil_div(s->columns.end - s->columns.begin, TILE_K);
+}
+
+/* Starts loading the queries and the first tiles. */
+RAPT_INLINE loader open_segment(const rapt_decode_arguments *a, const segment *s) {
     const rapt_problem *p = &a->problem;
     const rapt_decode_unit *unit = &s->record.unit;
-    int steps = rapt_ceil_div(s->columns.end - s->columns.begin, TILE_K);
+    int steps = steps_of(s);
     loader l = loader_of(a, s);
     if (steps) load_queries(a, unit, &p->q, (int)p->dim_qk, query_tile());
     if (steps && LATENT) load_queries(a, unit, &p->qv, (int)p->dim_v, latent_query_tile());
@@ -60,6 +63,15 @@ RAPT_INLINE void attend_segment(const rapt_decode_arguments *a, const segment *s
         if (stage < steps) load_tile(p, find_next_key(a, &l), stage);
         rapt_copy_commit();
     }
+    return l;
+}
+
+/* Loads come back in order. Page numbers and masks are therefore fetched ahead of a step's barrier,
+ * where they queue behind no tile that the next step could do without. */
+RAPT_INLINE void attend_segment(const rapt_decode_arguments *a, const segment *s, loader l,
+                                warp_state *w) {
+    const rapt_problem *p = &a->problem;
+    int steps = steps_of(s);
     start_rows(a, s, w);
     if (!steps) return;
     extras fetched;
@@ -162,37 +174,56 @@ RAPT_INLINE void take_over(const rapt_decode_arguments *a, bool *started) {
     RAPT_EACH (part, 2) a->records[rapt_decode_slot(a, rapt_block(), part)].parts = 0;
 }
 
+/* Whether the lengths differ from the copy that the block was scheduled from. If so the copy is
+ * new, and no load of the wrong segment is in flight. */
+RAPT_INLINE bool guessed_wrong(const rapt_decode_arguments *a) {
+    rapt_barrier();
+    if (!block_any(keep_spans(a, true))) return false;
+    rapt_copy_wait(0);
+    rapt_barrier();
+    return true;
+}
+
+/* After another kernel, this one's code is in no cache. While the teams find their work, one more
+ * block fetches it for them by attending to a single key. Its result goes to a slot that no join
+ * reads. */
+RAPT_INLINE segment rehearsal(const rapt_decode_arguments *a) {
+    rapt_span one = {0, 1, 0};
+    rapt_decode_record first_of_two = {{0, 0, 0, 0, 1}, 0, 2};
+    segment s = {first_of_two, rapt_band_of(&a->problem, one, one), 0, {0, 1}};
+    return s;
+}
+
 /* The first segment is scheduled while the previous kernel still runs. Unless that is a side pass,
  * it may yet write the lengths. A block that `guesses` therefore schedules from a copy of them,
- * which it checks before it loads anything else. */
+ * which it checks while its first tiles load. */
 RAPT_INLINE void attend(const rapt_decode_arguments *a) {
-    bool started = false;
+    bool rehearses = a->rehearses && rapt_block() == a->teams * a->team_size.value;
+    bool started = false, scheduled = rehearses, unchecked = a->guesses && !rehearses;
     if (a->ragged && !a->settled && !a->guesses) take_over(a, &started);
     if (a->ragged && a->settled) rapt_fence();
-    bool scheduled = false, copies = a->guesses;
+    if (unchecked) {
+        keep_spans(a, false);
+        rapt_barrier();
+    }
     cursor c = {0, 0, 0, 0};
-    segment s;
-    s.record.unit.rows = 0;
     RAPT_NO_UNROLL
     for (;;) {
-        if (copies) {
-            rapt_barrier();
-            if (block_any(keep_spans(&a->problem, started))) scheduled = false;
-            rapt_barrier();
-        }
         if (!scheduled) c = a->ragged ? ragged_start(a) : uniform_start(a);
-        if (!scheduled || !copies) {
-            s.record.unit.rows = 0;
-            while (!s.record.unit.rows && c.left > 0 && c.b < a->problem.batch)
-                s = next_segment(a, &c);
-        }
-        scheduled = true;
-        copies = a->guesses && !started;
+        segment s;
+        s.record.unit.rows = 0;
+        while (!s.record.unit.rows && c.left > 0 && c.b < a->problem.batch) s = next_segment(a, &c);
+        if (rehearses) s = rehearsal(a);
+        rehearses = false;
         take_over(a, &started);
-        if (copies) continue;
+        loader l = {0, 0, 0, 0, 0};
+        if (s.record.unit.rows) l = open_segment(a, &s);
+        scheduled = !unchecked || !guessed_wrong(a);
+        unchecked = false;
+        if (!scheduled) continue;
         if (!s.record.unit.rows) return;
         warp_state w;
-        attend_segment(a, &s, &w);
+        attend_segment(a, &s, l, &w);
         store_segment(a, &s, &w);
         rapt_barrier();
     }

@@ -34,6 +34,23 @@ RAPT_INLINE bool is_left(const rapt_decode_arguments *a, rapt_span queries) {
     return a->left_lengths && queries.length > RAPT_DECODE_MOST_TOKENS;
 }
 
+/* The rule for spans loads one index after another, in a thousand instructions that are not yet in
+ * any cache. In an engine's call, indices that are in range need none of that. */
+RAPT_INLINE rapt_decode_spans read_spans(const rapt_decode_arguments *a, int b) {
+    const rapt_problem *p = &a->problem;
+    const int32_t *offsets = p->queries.offsets;
+    if (__builtin_expect(a->plain_spans, 1)) {
+        uint32_t keys = p->keys.lengths[b];
+        uint32_t begin = offsets ? offsets[b] : 0, end = offsets ? offsets[b + 1] : p->len_q;
+        rapt_decode_spans spans = {{(int)begin, (int)(end - begin), (int)p->queries.position},
+                                   {0, (int)keys, (int)p->keys.position}};
+        bool in_range = (begin <= end) & (end <= (uint32_t)p->len_q) & (keys <= (uint32_t)p->len_k);
+        if (__builtin_expect(in_range, 1)) return spans;
+    }
+    rapt_decode_spans spans = {rapt_query_span(p, b), rapt_key_span(p, b)};
+    return spans;
+}
+
 RAPT_INLINE rapt_decode_spans *kept_spans(int b) {
     return (rapt_decode_spans *)rapt_shared(shared_map().spans) + b;
 }
@@ -43,10 +60,10 @@ RAPT_INLINE bool spans_differ(rapt_span x, rapt_span y) {
 }
 
 /* Copies this thread's sequence into shared memory. If it `compares`, says whether that changed. */
-RAPT_INLINE bool keep_spans(const rapt_problem *p, bool compares) {
-    if (rapt_thread() >= p->batch) return false;
+RAPT_INLINE bool keep_spans(const rapt_decode_arguments *a, bool compares) {
+    if (rapt_thread() >= a->problem.batch) return false;
     rapt_decode_spans *kept = kept_spans(rapt_thread());
-    rapt_decode_spans now = {rapt_query_span(p, rapt_thread()), rapt_key_span(p, rapt_thread())};
+    rapt_decode_spans now = read_spans(a, rapt_thread());
     if (compares && !spans_differ(kept->queries, now.queries) &&
         !spans_differ(kept->keys, now.keys))
         return false;
@@ -61,12 +78,10 @@ RAPT_INLINE sequence sequence_of(const rapt_decode_arguments *a, int b, bool rag
                   0,
                   0,
                   a->splits};
-    if (ragged && a->guesses) {
-        s.queries = kept_spans(b)->queries;
-        s.keys = kept_spans(b)->keys;
-    } else if (ragged) {
-        s.queries = rapt_query_span(p, b);
-        s.keys = rapt_key_span(p, b);
+    if (ragged) {
+        rapt_decode_spans spans = a->guesses ? *kept_spans(b) : read_spans(a, b);
+        s.queries = spans.queries;
+        s.keys = spans.keys;
     }
     if (!is_left(a, s.queries))
         s.row_tiles = rapt_ceil_div(s.queries.length * a->group.value, TILE_ROWS);
@@ -123,7 +138,7 @@ RAPT_INLINE int64_t sum_before(int64_t value, int64_t *total) {
 
 /* Whether any of the block's threads votes. A barrier must come before the next call. */
 RAPT_INLINE bool block_any(bool vote) {
-    int *votes = (int *)rapt_shared(16 + 8 * THREADS / RAPT_LANES);
+    int *votes = (int *)rapt_shared(shared_map().votes);
     vote = rapt_any(vote);
     if (rapt_lane() == 0) votes[rapt_warp()] = vote;
     rapt_barrier();
