@@ -130,6 +130,17 @@ RAPT_INLINE bool rapt_peek(int barrier, int parity) {
     return done;
 }
 
+/* The word at `offset` if that phase has ended, or else `otherwise`. A load that merely follows
+ * rapt_peek can overtake it, and return what the word held before the phase ended. */
+RAPT_INLINE int rapt_peek_word(int barrier, int parity, int offset, int otherwise) {
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+                 " @p ld.volatile.shared.b32 %0, [%3]; }"
+                 : "+r"(otherwise)
+                 : "r"(rapt_shared_address(barrier)), "r"(parity), "r"(rapt_shared_address(offset))
+                 : "memory");
+    return otherwise;
+}
+
 RAPT_INLINE int rapt_load_acquire(const int *at) {
     int value;
     asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");

@@ -39,9 +39,8 @@
 
 /* As await_step, or STEP_LATE if the step has not come. Asked early, its latency is hidden. */
 RAPT_INLINE int peek_step(rapt_ring ring) {
-    bool full = rapt_peek(AT.k_full + 8 * ring.slot, ring.parity);
-    int flags = step_in(ring.slot)->flags;
-    return rapt_uniform(full ? flags : STEP_LATE);
+    int flags = AT.steps + ring.slot * (int)sizeof(forward_step);
+    return rapt_uniform(rapt_peek_word(AT.k_full + 8 * ring.slot, ring.parity, flags, STEP_LATE));
 }
 
 RAPT_INLINE void multiply_scores(float (&s)[SCORES], int q_tile, int slot) {
