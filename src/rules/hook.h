@@ -57,8 +57,10 @@ typedef struct rapt_score {
     rapt_real value, derivative;
 } rapt_score;
 
+/* Only these steps know of a multiplication that is owed. Any other is given the whole score. */
 RAPT_INLINE bool rapt_hook_fuses(rapt_features features) {
-    return RAPT_HOOK_THRIFTY && !(features & RAPT_FEATURE(QV));
+    const rapt_features fusing = RAPT_FEATURE(SOFTCAP) | RAPT_FEATURE(BIAS) | RAPT_FEATURE(ALIBI);
+    return RAPT_HOOK_THRIFTY && !(features & RAPT_STEP_FEATURES & ~fusing);
 }
 
 /* Whether a multiplication is the last step, and so is left to the caller's exponential. */
