@@ -114,11 +114,13 @@ def calls(monkeypatch):
 
 def test_chunked_prefill_and_prefix_caching(smollm, calls):
     folder, prompts, expected = smollm
-    with engine(folder, enable_prefix_caching=True) as llm:
+    prefix = {"rapt_shared_prefix": 48}  # which the second prompt lacks
+    with engine(folder, enable_prefix_caching=True, additional_config=prefix) as llm:
         assert tokens_of(generate(llm, prompts)) == expected
         again = generate(llm, prompts)
     assert tokens_of(again) == expected and again[0].num_cached_tokens >= 48
     assert calls and max(options["max_q_length"] for options in calls) == 40
+    assert {options["shared_prefix"] for options in calls} == {48}
 
 
 def saved(folder, kind, **changes):

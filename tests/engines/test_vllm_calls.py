@@ -15,6 +15,7 @@ from thread_groups import Threads
 HEADS, KV_HEADS, DIM, SCALE = 4, 2, 32, 0.2
 UNSCALED = SimpleNamespace(_k_scale=torch.tensor(1.0), _v_scale=torch.tensor(1.0))
 CONFIG = SimpleNamespace(
+    additional_config={},
     compilation_config=SimpleNamespace(max_cudagraph_capture_size=8),
     scheduler_config=SimpleNamespace(max_num_seqs=4),
     parallel_config=SimpleNamespace(cp_kv_cache_interleave_size=1),
@@ -143,6 +144,20 @@ def test_context_parallelism(backend, monkeypatch):
     ):
         with pytest.raises(rapt.UnsupportedError, match="context parallelism"):
             run(0, **settings)
+
+
+def test_each_rank_takes_its_share_of_the_prefix(backend, monkeypatch):
+    monkeypatch.setattr(backend, "get_dcp_world_size_and_rank", lambda _: (2, 1))
+    monkeypatch.setitem(CONFIG.additional_config, "rapt_shared_prefix", 65)
+    common = batch([70], [1], int32([[0, 1, 2]]))
+    assert builder_of(backend.RaptBackend, 16).build(0, common).shared_prefix == 32
+
+
+@pytest.mark.parametrize("value", [-1, "4k", True, 1.5])
+def test_a_bad_shared_prefix_is_named(backend, monkeypatch, value):
+    monkeypatch.setitem(CONFIG.additional_config, "rapt_shared_prefix", value)
+    with pytest.raises(ValueError, match=f"rapt_shared_prefix is {value!r}"):
+        builder_of(backend.RaptBackend, 16)
 
 
 def test_batch_invariance_is_passed_on(backend, monkeypatch):

@@ -1,8 +1,10 @@
 """The calls that the engines' back ends make, without an engine. tests/engines has those."""
 
+import importlib
 import itertools
 import subprocess
 import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -37,6 +39,7 @@ def make_layer(name, device):
     sinks, slopes = randoms(device, (HEADS,))[0], torch.linspace(0.01, 0.3, HEADS, device=device)
     return {
         "plain": (Layer(0.1), {}),
+        "prefix": (Layer(0.1), {}),
         "window": (Layer(0.1, reach=7, sinks=sinks), {"window": (7, 0), "sinks": sinks}),
         "alibi": (
             Layer(0.1, softcap=3.0, alibi_slopes=slopes),
@@ -61,6 +64,15 @@ class Engine:
         offsets, lengths = int32(device, [0] * (SEQUENCES + 1)), int32(device, [0] * SEQUENCES)
         self.step = Step(offsets, lengths, self.table.to(device, torch.int32), 1, 1)
         self.totals = [0] * SEQUENCES
+
+    def share(self, pages):
+        """Every sequence finds its first pages in the prefix cache."""
+        self.table[:, :pages] = self.table[0, :pages].clone()
+        self.step.block_table.copy_(self.table)
+        for held in (self.cache.k, self.cache.v):
+            held[self.table[0, :pages]] = torch.randn_like(held[:pages])
+        self.step.shared_prefix = pages * PAGE
+        self.totals = [pages * PAGE] * SEQUENCES
 
     def schedule(self, counts):
         slots, spare = [], SEQUENCES - len(counts)
@@ -115,10 +127,13 @@ def captured(device, run):
         pytest.param("window", FP8, ROWS, id="window, sinks and fp8"),
         pytest.param("alibi", torch.bfloat16, 1, id="alibi and softcap"),
         pytest.param("invariant", torch.bfloat16, 1, id="invariant"),
+        pytest.param("prefix", torch.bfloat16, 1, id="shared prefix"),
     ],
 )
 def test_one_graph_replays_every_padded_step(device, name, cache_type, longest):
     engine, (layer, meaning) = Engine(device, cache_type), make_layer(name, device)
+    if name == "prefix":
+        engine.share(2)
     engine.run(layer)  # vLLM warms up only some sizes, so a capture may have to plan and compile
     engine.step.max_query_len, engine.step.max_seq_len = longest, PAGES * PAGE
     replay = captured(device, lambda: engine.run(layer))
@@ -173,16 +188,18 @@ def test_context_parallelism(device):
     is_new = (steps >= earlier[:, None]) & (steps < lengths[:, None])
     groups, out = Threads.of(2), torch.empty_like(q)
 
-    def run(rank):
+    def run(rank, invariant=False):
         step = Step(offsets, lengths, table, 4, 24, context_lens=(earlier + 1 - rank) // 2)
         own, cache = slice(4 * rank, 4 * rank + 4), Cache(k[:, rank::2], v[:, rank::2])
-        group, layer = groups[rank], Layer(0.1, sinks=sinks[own])
+        group, layer = groups[rank], Layer(0.1, sinks=sinks[own], invariant=invariant)
         layer.attend_across(group, q[:, own], k[is_new], v[is_new], cache, step, out[:, own])
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(run, range(2)))
     meaning = {"q_offsets": offsets, "k_lengths": lengths, "causal": True, "sinks": sinks}
     oracle.Reference(q, k, v, scale=0.1, **meaning).check(out=out)
+    with pytest.raises(rapt.UnsupportedError, match="not batch-invariant"):
+        run(0, invariant=True)
 
 
 def test_the_plugin_imports_no_engine_and_spares_another_version(tmp_path):
@@ -195,3 +212,10 @@ def test_the_plugin_imports_no_engine_and_spares_another_version(tmp_path):
         [sys.executable, "-c", program, tmp_path], capture_output=True, text=True, check=False
     )
     assert run.returncode == 0 and "not available in this version of vLLM" in run.stderr
+
+
+def test_choosing_rapt_in_another_version_names_the_right_one(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", types.ModuleType("vllm"))
+    monkeypatch.delitem(sys.modules, "rapt.engines.vllm", raising=False)
+    with pytest.raises(ImportError, match=r"needs vLLM 0\.36: cannot import"):
+        importlib.import_module("rapt.engines.vllm")

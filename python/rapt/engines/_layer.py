@@ -34,6 +34,7 @@ class Step:
     slot_mapping: Tensor | None = None
     table_rows: Tensor | None = None  # each sequence's row of a table that holds all requests
     context_lens: Tensor | None = None  # this rank's share of the earlier tokens
+    shared_prefix: int = 0  # keys that the sequences are expected to begin with alike
 
 
 class Cache(NamedTuple):
@@ -115,6 +116,7 @@ class Layer:
             "page_table": step.block_table,
             "cache_index": step.table_rows,
             "max_k_length": _coarse(step.max_seq_len),
+            "shared_prefix": step.shared_prefix,
             "k_descale": cache.k_descale,
             "v_descale": cache.v_descale,
         }
@@ -132,6 +134,8 @@ class Layer:
         """Context parallelism. Each rank takes all ranks' heads over its share of the earlier
         tokens, and its own heads over the new ones. The results are joined by their LSEs."""
         self.refuse_positions("context parallelism")
+        if self.invariant:  # which keys are new depends on how the batch cut the prompt
+            raise rapt.UnsupportedError("Rapt's context parallelism is not batch-invariant")
         options = self._over_cache(step, False, cache)
         options |= {"k_lengths": step.context_lens, "sinks": None, "out_dtype": torch.float32}
         every_head = group.all_gather(q.contiguous(), 1)

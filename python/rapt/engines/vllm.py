@@ -7,21 +7,25 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from vllm import envs
-from vllm.distributed.parallel_state import get_dcp_group, get_dcp_world_size_and_rank
-from vllm.platforms import current_platform
-from vllm.v1.attention.backend import (
-    AttentionBackend,
-    AttentionCGSupport,
-    AttentionImpl,
-    AttentionMetadataBuilder,
-    AttentionType,
-)
-from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 
 import rapt
 
 from ._layer import Cache, Layer, Step
+
+try:
+    from vllm import envs
+    from vllm.distributed.parallel_state import get_dcp_group, get_dcp_world_size_and_rank
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.backend import (
+        AttentionBackend,
+        AttentionCGSupport,
+        AttentionImpl,
+        AttentionMetadataBuilder,
+        AttentionType,
+    )
+    from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
+except ImportError as error:
+    raise ImportError(f"Rapt's back end needs vLLM 0.36: {error}") from error
 
 _LARGEST_HEAD = 512
 _WITHOUT_CACHE = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
@@ -84,6 +88,15 @@ class RaptBackend(AttentionBackend):
         return f"Rapt cannot run a {dtype} model over a {kv_cache_dtype} cache"
 
 
+def _shared_prefix(vllm_config: Any) -> int:
+    """The user states it, since vLLM finds no common prefix, and a graph could not follow one."""
+    settings = vllm_config.additional_config
+    tokens = settings.get("rapt_shared_prefix", 0) if isinstance(settings, dict) else 0
+    if type(tokens) is not int or tokens < 0:
+        raise ValueError(f"rapt_shared_prefix is {tokens!r}; it must be a number of tokens")
+    return tokens
+
+
 class RaptBuilder(AttentionMetadataBuilder):
     # Rapt reads every length on the device, and the maximum lengths are only hints.
     _cudagraph_support = AttentionCGSupport.ALWAYS
@@ -95,6 +108,7 @@ class RaptBuilder(AttentionMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.ranks, self.rank = get_dcp_world_size_and_rank(kv_cache_spec.dcp_sharded)
         self.supports_draft_decode_metadata_update = self.ranks == 1
+        self.shared_prefix = _shared_prefix(vllm_config) // self.ranks
         if self.ranks > 1:  # a graph needs them at one address
             largest_graph = vllm_config.compilation_config.max_cudagraph_capture_size or 0
             rows = max(vllm_config.scheduler_config.max_num_seqs, largest_graph)
@@ -123,6 +137,7 @@ class RaptBuilder(AttentionMetadataBuilder):
             causal=common.causal,
             slot_mapping=common.slot_mapping,
             context_lens=self._context_lens(common),
+            shared_prefix=self.shared_prefix,
         )
 
     def update_block_table(self, metadata: Step, blk_table: Tensor, slot_mapping: Tensor) -> Step:
