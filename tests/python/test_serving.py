@@ -286,3 +286,16 @@ def test_lengths_that_the_previous_kernel_is_still_writing(gpu, batch):
         rapt.forward(query, values, values, out=written, splits=1)
         assert torch.equal(rapt.attention(q, k, v, k_lengths=lengths[:batch]), expected)
         assert torch.equal(lengths, wanted)
+
+
+def test_consumers_that_outrun_the_loads(gpu):
+    """Gathering wide heads is slow, so a step often comes just as its consumers ask for it."""
+    batch, keys, dim = 4, 8192, 256
+    q = torch.randn(batch, 2048, 16, dim, dtype=torch.bfloat16, device=gpu)
+    k, v = torch.randn(2, batch * keys, 1, 8, dim, dtype=torch.bfloat16, device=gpu)
+    table = torch.randperm(batch * keys, dtype=torch.int32, device=gpu).view(batch, keys)
+    first = rapt.attention(q, k, v, page_table=table, causal=True)
+    dense = rapt.attention(q, k[table, 0], v[table, 0], causal=True)
+    torch.testing.assert_close(first, dense, atol=2e-3, rtol=1.6e-2)
+    for _ in range(100):
+        assert torch.equal(rapt.attention(q, k, v, page_table=table, causal=True), first)

@@ -130,15 +130,12 @@ RAPT_INLINE bool rapt_peek(int barrier, int parity) {
     return done;
 }
 
-/* The word at `offset` if that phase has ended, or else `otherwise`. A load that merely follows
- * rapt_peek can overtake it, and return what the word held before the phase ended. */
+/* The word at `offset` if that phase has ended, or else `otherwise`. The load can overtake the test
+ * and return the word of the phase before, so the word must tell which phase it belongs to. */
 RAPT_INLINE int rapt_peek_word(int barrier, int parity, int offset, int otherwise) {
-    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
-                 " @p ld.volatile.shared.b32 %0, [%3]; }"
-                 : "+r"(otherwise)
-                 : "r"(rapt_shared_address(barrier)), "r"(parity), "r"(rapt_shared_address(offset))
-                 : "memory");
-    return otherwise;
+    bool done = rapt_peek(barrier, parity);
+    int word = *(const volatile int *)rapt_shared(offset);
+    return done ? word : otherwise;
 }
 
 RAPT_INLINE int rapt_load_acquire(const int *at) {

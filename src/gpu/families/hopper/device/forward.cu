@@ -40,7 +40,9 @@
 /* As await_step, or STEP_LATE if the step has not come. Asked early, its latency is hidden. */
 RAPT_INLINE int peek_step(rapt_ring ring) {
     int flags = AT.steps + ring.slot * (int)sizeof(forward_step);
-    return rapt_uniform(rapt_peek_word(AT.k_full + 8 * ring.slot, ring.parity, flags, STEP_LATE));
+    int stamp = lap_stamp(ring.parity);
+    int word = rapt_peek_word(AT.k_full + 8 * ring.slot, ring.parity, flags, STEP_LATE ^ stamp);
+    return rapt_uniform(word ^ stamp);
 }
 
 RAPT_INLINE void multiply_scores(float (&s)[SCORES], int q_tile, int slot) {
@@ -325,6 +327,7 @@ RAPT_INLINE void set_up(const forward_arguments *a) {
     rapt_mbarriers_init(AT.q_empty, Q_BUFFERS * CONSUMERS, 4);
     rapt_mbarriers_init(AT.record_full, 1, 1);
     rapt_mbarriers_init(AT.record_wanted, 1, COPIERS_LOAD ? 1 + COPIERS : 1);
+    if (rapt_thread() < STAGES) step_in(rapt_thread())->flags = lap_stamp(1);
     if (rapt_thread() == RAPT_LANES) {
         rapt_prefetch_map(&a->q);
         if (!GATHERS) rapt_prefetch_map(&a->k);

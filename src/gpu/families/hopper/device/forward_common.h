@@ -90,9 +90,14 @@ RAPT_INLINE forward_step *step_in(int slot) {
     return (forward_step *)rapt_shared(AT.steps) + slot;
 }
 
+/* A word's flags are stored XORed with this, so that those of the ring's last lap read as late. */
+RAPT_INLINE int lap_stamp(int parity) {
+    return parity * STEP_LATE;
+}
+
 RAPT_INLINE int await_step(rapt_ring ring) {
     rapt_wait(AT.k_full + 8 * ring.slot, ring.parity);
-    return rapt_uniform(step_in(ring.slot)->flags);
+    return rapt_uniform(step_in(ring.slot)->flags & ~STEP_LATE);
 }
 
 RAPT_INLINE forward_record *record_of(int tile) {

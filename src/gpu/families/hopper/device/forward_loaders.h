@@ -169,6 +169,7 @@ RAPT_INLINE void announce_step(rapt_ring ring, forward_step step, bool loads) {
     rapt_wait(AT.k_empty + 8 * ring.slot, ring.parity ^ 1);
     if (PLANNER_PUBLISHES) publish_gathered(AT.k_landed, ring);
     if (!rapt_elect()) return;
+    step.flags ^= lap_stamp(ring.parity);
     *step_in(ring.slot) = step;
     if (WIDENS && !GATHERS && !COPIERS_LOAD)
         rapt_arrive_expecting(AT.k_landed + 8 * ring.slot, key_bytes);
