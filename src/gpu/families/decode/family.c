@@ -194,11 +194,9 @@ static rapt_status choose(const rapt_problem *p, rapt_settings *settings, rapt_c
         RAPT_TRY(rapt_decode_setting(settings, "whole", -1, 1, &c.whole));
     }
     if (!p->splits && c.whole < 0 && p->len_k <= 2 * RAPT_DECODE_LEAST_SHARE) c.whole = 1;
-    if (may_split(&c, p)) {
+    if (may_split(&c, p))
         rapt_variant_start(&choice->variants[JOIN], "gpu/families/decode/device/join.cu",
                            "decode-join", RAPT_DECODE_JOIN_THREADS);
-        choice->variants[JOIN].shared_bytes = RAPT_FILL_TOKENS * sizeof(int);
-    }
     reserve_workspace(p, &c, choice);
     memcpy(choice->config, &c, sizeof c);
     return RAPT_OK;

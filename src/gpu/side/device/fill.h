@@ -1,5 +1,4 @@
-/* Zeroes the results of tokens that lie in no sequence, RAPT_FILL_TOKENS at a time. It takes as
- * many ints of shared memory. */
+/* Zeroes the results of tokens that lie in no sequence, RAPT_FILL_TOKENS at a time. */
 #ifndef RAPT_SIDE_FILL_H
 #define RAPT_SIDE_FILL_H
 
@@ -13,35 +12,13 @@ typedef struct fill_task {
     bool backward, everywhere, keys;
 } fill_task;
 
-/* A block's tokens, numbered through all entries of the batch axis. */
-typedef struct token_run {
-    int64_t first;
-    int tokens_per_entry;
-    const int *sequence; /* of each token, or OUTSIDE, or LEAVE if it is not to be written */
-} token_run;
-
-RAPT_INLINE token_run classify(const rapt_problem *p, fill_task task, int block) {
-    bool keys = task.keys;
-    const rapt_sequences *s = keys ? &p->keys : &p->queries;
-    int *sequence = (int *)rapt_shared(0);
-    token_run run = {(int64_t)block * RAPT_FILL_TOKENS, (int)(keys ? p->len_k : p->len_q),
-                     sequence};
-    if (rapt_thread() < RAPT_FILL_TOKENS) {
-        int entry = (int)((run.first + rapt_thread()) / run.tokens_per_entry);
-        int token = (int)((run.first + rapt_thread()) % run.tokens_per_entry);
-        int found = LEAVE;
-        if (entry < rapt_entries(p, s)) {
-            int b = rapt_sequence_near(p, s, entry, token);
-            if (b < 0 || !rapt_span_has(rapt_sequence(p, s, run.tokens_per_entry, b), token)) {
-                found = OUTSIDE;
-            } else if (task.everywhere) {
-                found = b;
-            }
-        }
-        sequence[rapt_thread()] = found;
-    }
-    rapt_barrier();
-    return run;
+/* A token's sequence, or OUTSIDE, or LEAVE if it is not to be written. */
+RAPT_INLINE int classify(const rapt_problem *p, fill_task task, int entry, int token, int tokens) {
+    const rapt_sequences *s = task.keys ? &p->keys : &p->queries;
+    if (entry >= rapt_entries(p, s)) return LEAVE;
+    int b = rapt_sequence_near(p, s, entry, token);
+    if (b < 0 || !rapt_span_has(rapt_sequence(p, s, tokens, b), token)) return OUTSIDE;
+    return task.everywhere ? b : LEAVE;
 }
 
 RAPT_INLINE void zero_token(const rapt_tensor *t, int entry, int token, int heads, int dim) {
@@ -60,12 +37,18 @@ RAPT_INLINE void save_empty_rows(const rapt_problem *p, int entry, int token, in
     }
 }
 
+/* Tokens are numbered through all entries of the batch axis. Each warp classifies all of the
+ * block's, one to a lane, and then writes its own. */
 RAPT_INLINE void fill_tokens(const rapt_problem *p, fill_task task, int block, int threads) {
-    token_run run = classify(p, task, block);
+    int tokens = (int)(task.keys ? p->len_k : p->len_q);
+    int64_t number = (int64_t)block * RAPT_FILL_TOKENS + rapt_lane() % RAPT_FILL_TOKENS;
+    int own_entry = (int)(number / tokens), own_token = (int)(number % tokens);
+    int own_sequence = classify(p, task, own_entry, own_token, tokens);
     for (int i = rapt_warp(); i < RAPT_FILL_TOKENS; i += threads / RAPT_LANES) {
-        if (run.sequence[i] == LEAVE) continue;
-        int entry = (int)((run.first + i) / run.tokens_per_entry);
-        int token = (int)((run.first + i) % run.tokens_per_entry);
+        int sequence = (int)rapt_shuffle((uint32_t)own_sequence, i);
+        if (sequence == LEAVE) continue;
+        int entry = (int)rapt_shuffle((uint32_t)own_entry, i);
+        int token = (int)rapt_shuffle((uint32_t)own_token, i);
         if (task.keys) {
             zero_token(&p->d_k, entry, token, (int)p->heads_kv, (int)p->dim_qk);
             zero_token(&p->d_v, entry, token, (int)p->heads_kv, (int)p->dim_v);
@@ -73,7 +56,7 @@ RAPT_INLINE void fill_tokens(const rapt_problem *p, fill_task task, int block, i
             zero_token(&p->d_q, entry, token, (int)p->heads_q, (int)p->dim_qk);
         } else {
             zero_token(&p->out, entry, token, (int)p->heads_q, (int)p->dim_v);
-            save_empty_rows(p, entry, token, run.sequence[i]);
+            save_empty_rows(p, entry, token, sequence);
         }
     }
 }

@@ -34,7 +34,6 @@ RAPT_INLINE void join(const rapt_decode_arguments *a) {
     for (int block = rapt_block(); block < a->fill_blocks; block += rapt_block_count()) {
         fill_task queries = {false, false, false};
         fill_tokens(p, queries, block, RAPT_DECODE_JOIN_THREADS);
-        rapt_barrier();
     }
     rapt_await_previous();
     if (!a->records[rapt_block()].parts) return;
