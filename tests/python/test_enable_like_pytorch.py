@@ -77,7 +77,7 @@ def strides_that_matter(x):
 
 @pytest.mark.filterwarnings("ignore")
 def test_drawn_shapes_masks_and_views(device, rapt_calls):
-    taken = 0
+    taken, other_strides = 0, {}
     for seed in range(600):
         function, inputs = drawn_call(seed, device)
         try:
@@ -88,11 +88,14 @@ def test_drawn_shapes_masks_and_views(device, rapt_calls):
         with rapt.torch.enable():
             got = [function(*inputs), *with_gradients(function, *inputs)]
         for a, b in zip(got[:2], wanted, strict=False):
-            assert strides_that_matter(a) == strides_that_matter(b), seed
+            # Where PyTorch slices a padded output, Rapt's has the same order without the gaps.
+            if strides_that_matter(a) != strides_that_matter(torch.empty_like(b)):
+                other_strides[seed] = a.shape, a.stride(), b.stride()
         # Sums over broadcast axes grow, and a GPU rounds them to 16 bits.
         for a, b in zip(got, wanted, strict=True):
             size = b.abs().max().clamp(min=1)
             assert_near(a / size, b / size)
+    assert not other_strides
     assert taken > 400 and len(rapt_calls) > 1.95 * taken
 
 

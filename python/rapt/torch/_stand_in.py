@@ -18,6 +18,7 @@ from rapt.torch import _calls
 OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 _CHOICE = torch.ops.aten._fused_sdp_choice.default
 _UNFUSED, _EFFICIENT = SDPBackend.MATH.value, SDPBackend.EFFICIENT_ATTENTION.value
+_FLASH = SDPBackend.FLASH_ATTENTION.value
 _PLAIN = frozenset((Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor))
 _TYPES = frozenset((torch.float32, torch.float16, torch.bfloat16))
 _MAX_GPU_DIM = 512  # RAPT_MAX_GPU_DIM
@@ -117,6 +118,8 @@ def attend(
         return out.clone(memory_format=torch.contiguous_format) if learns else out.contiguous()
     if choice == _EFFICIENT:
         return out.transpose(1, 2).contiguous().transpose(1, 2)
+    if choice == _FLASH and query.is_cuda and query.size(-1) % 8:  # it runs on padded copies
+        return out.contiguous()
     if is_dense:
         return out
     if 0 in query.stride() and out.shape == query.shape:  # an expanded axis has no place of its own
