@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import gc
 import math
 import os
 import warnings
@@ -70,6 +71,7 @@ def _operation(implementation: Implementation, case: Case, x: Inputs) -> _Operat
 
 def _workspace(operation: _Operation) -> int:
     """The GPU memory that a call takes and gives back."""
+    gc.collect()  # or garbage that is freed during the call would count
     torch.cuda.reset_peak_memory_stats()
     results = operation()
     transient = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
