@@ -50,7 +50,7 @@ def hopper_limits(call, backward):
     }
     sequences = len(o.get("q_offsets", ())) - 1
     return {
-        "wide heads": max(dims) > (256 if backward or fp8 else 512),
+        "wide heads": max(dims) > (256 if backward or k.element_size() == 1 else 512),
         "unaligned rows": not all(map(is_aligned, tensors))
         or any(
             call.layouts.get(name) in ("inner_stride_2", "misaligned")

@@ -83,7 +83,10 @@ class Target:
         compare(reference, results)
         # An emulated family would only run the same kernels again.
         if not (self.emulated and self.family):
-            compare(reference, call.run_with_autograd(self.device, self.kernels))
+            # Autograd gives an fp32 output an fp32 d_out, which Hopper's list lacks.
+            widened = call.gradients and results["out"].dtype != call.inputs["q"].dtype
+            kernels = None if widened and self.family == "hopper" else self.kernels
+            compare(reference, call.run_with_autograd(self.device, kernels))
         return SimpleNamespace(**results)
 
 

@@ -48,7 +48,8 @@ static const char *refusal(const rapt_target *target, const rapt_problem *p, rap
     int step = 16 / rapt_type_size(p->k.type);
     int widest = RAPT_HOPPER_MAX_DIM * (pass == RAPT_FORWARD && !rapt_is_fp8(p->k.type) ? 2 : 1);
     if (p->dim_qk % step || p->dim_v % step || p->dim_qk > widest || p->dim_v > widest) {
-        return "head dims must be multiples of 16 bytes, and at most 256, or 512 in 16-bit forward";
+        return "head dims must be multiples of 16 bytes, and at most 256, or 512 in forward over "
+               "16-bit keys";
     }
     if (fp8 && p->dropout != 0.0f) return "it has no dropout in fp8";
     /* A carry after the last key that a row sees, which its tile decides, would round its sum. */
