@@ -12,9 +12,11 @@
 
 #if defined(__CUDACC__)
 #define RAPT_INLINE static __device__ __forceinline__
+#define RAPT_OUT_OF_LINE static __device__ __noinline__
 #else
 #include <stdbool.h>
 #define RAPT_INLINE static inline __attribute__((always_inline, unused))
+#define RAPT_OUT_OF_LINE RAPT_INLINE /* only NVIDIA's kernels are known to gain */
 #endif
 
 #define RAPT_LOG2E 1.4426950408889634f

@@ -307,7 +307,7 @@ static rapt_status run(const rapt_choice *choice, const rapt_problem *p, void *w
     rapt_launch launch = {blocks + a.rehearses, 0, true, &a, sizeof a};
     RAPT_TRY(rapt_gpu_launch(choice->kernels[slot], &launch, stream));
     if (!a.records) return RAPT_OK;
-    launch.blocks = blocks * rapt_decode_slots_per_block(a.splits);
+    launch.blocks = a.fill_blocks + blocks * rapt_decode_slots_per_block(a.splits);
     return rapt_gpu_launch(choice->kernels[JOIN], &launch, stream);
 }
 

@@ -26,20 +26,13 @@ RAPT_INLINE rapt_partial load_part(const rapt_decode_arguments *a, int first_blo
     return loaded;
 }
 
-RAPT_INLINE void join(const rapt_decode_arguments *a) {
+RAPT_INLINE void join_slot(const rapt_decode_arguments *a, int slot) {
     const rapt_problem *p = &a->problem;
-    rapt_release_next();
-    /* The attend kernel let this one start only once all earlier work had ended. */
-    if (rapt_block() < a->fill_blocks) rapt_fence();
-    for (int block = rapt_block(); block < a->fill_blocks; block += rapt_block_count()) {
-        fill_task queries = {false, false, false};
-        fill_tokens(p, queries, block, RAPT_DECODE_JOIN_THREADS);
-    }
     rapt_await_previous();
-    if (!a->records[rapt_block()].parts) return;
-    rapt_decode_record record = a->records[rapt_block()];
+    if (!a->records[slot].parts) return;
+    rapt_decode_record record = a->records[slot];
     int first_block =
-        rapt_block() / rapt_decode_slots_per_block(a->splits) - record.part * a->team_size.value;
+        slot / rapt_decode_slots_per_block(a->splits) - record.part * a->team_size.value;
     int row_pieces = rapt_ceil_div((int)p->dim_v, RAPT_PIECE);
     int own_pieces = rapt_ceil_div(record.unit.rows * row_pieces, record.parts);
     int end = rapt_min((record.part + 1) * own_pieces, record.unit.rows * row_pieces);
@@ -64,6 +57,19 @@ RAPT_INLINE void join(const rapt_decode_arguments *a) {
         int64_t at = rapt_row_offset(&p->out, record.unit.b, q.token, q.head);
         rapt_store_piece(rapt_piece_at(&p->out, p->out.type, at, first, (int)p->dim_v),
                          rapt_piece_times(joined.values, gain));
+    }
+}
+
+/* The grid's first blocks fill instead. They need not wait: the attend kernel let this one start
+ * only once all earlier work had ended. */
+RAPT_INLINE void join(const rapt_decode_arguments *a) {
+    rapt_release_next();
+    if (rapt_block() >= a->fill_blocks) {
+        join_slot(a, rapt_block() - a->fill_blocks);
+    } else {
+        fill_task queries = {false, false, false};
+        rapt_fence();
+        fill_tokens(&a->problem, queries, rapt_block(), RAPT_DECODE_JOIN_THREADS);
     }
 }
 

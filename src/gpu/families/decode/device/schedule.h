@@ -34,8 +34,14 @@ RAPT_INLINE bool is_left(const rapt_decode_arguments *a, rapt_span queries) {
     return a->left_lengths && queries.length > RAPT_DECODE_MOST_TOKENS;
 }
 
-/* The rule for spans loads one index after another, in a thousand instructions that are not yet in
- * any cache. In an engine's call, indices that are in range need none of that. */
+/* The rule for spans loads one index after another, in a thousand instructions. A short call waits
+ * for its code to be fetched, so they are kept out of its way. */
+RAPT_OUT_OF_LINE rapt_decode_spans spans_by_rule(const rapt_problem *p, int b) {
+    rapt_decode_spans spans = {rapt_query_span(p, b), rapt_key_span(p, b)};
+    return spans;
+}
+
+/* In an engine's call, indices that are in range need none of that rule. */
 RAPT_INLINE rapt_decode_spans read_spans(const rapt_decode_arguments *a, int b) {
     const rapt_problem *p = &a->problem;
     const int32_t *offsets = p->queries.offsets;
@@ -47,8 +53,7 @@ RAPT_INLINE rapt_decode_spans read_spans(const rapt_decode_arguments *a, int b) 
         bool in_range = (begin <= end) & (end <= (uint32_t)p->len_q) & (keys <= (uint32_t)p->len_k);
         if (__builtin_expect(in_range, 1)) return spans;
     }
-    rapt_decode_spans spans = {rapt_query_span(p, b), rapt_key_span(p, b)};
-    return spans;
+    return spans_by_rule(p, b);
 }
 
 RAPT_INLINE rapt_decode_spans *kept_spans(int b) {
