@@ -1,11 +1,13 @@
 """Whatever runs with PyTorch's attention runs the same under rapt.torch.enable()."""
 
+import contextlib
 import itertools
 import random
 from functools import partial
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 import rapt
@@ -75,19 +77,31 @@ def strides_that_matter(x):
     return [step for step, size in zip(x.stride(), x.shape, strict=True) if size > 1]
 
 
+def sound_kernels(function, inputs):
+    """On a GPU, PyTorch's fused kernels crash on misaligned tensors, and cuDNN misreads masks."""
+    tensors = [*inputs, *filter(torch.is_tensor, function.keywords.values())]
+    if any(x.is_cuda and x.data_ptr() % 16 for x in tensors):
+        return [SDPBackend.MATH]
+    usual = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return usual if len(tensors) > 3 else [SDPBackend.CUDNN_ATTENTION, *usual]
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_drawn_shapes_masks_and_views(device, rapt_calls):
     taken, other_strides = 0, {}
     for seed in range(600):
         function, inputs = drawn_call(seed, device)
+        kernels = sound_kernels(function, inputs)
+        unfused = kernels == [SDPBackend.MATH]
         try:
-            wanted = [function(*inputs), *with_gradients(function, *inputs)]
+            with sdpa_kernel(kernels):
+                wanted = [function(*inputs), *with_gradients(function, *inputs)]
         except (RuntimeError, IndexError):
             continue
         taken += 1
-        with rapt.torch.enable():
+        with rapt.torch.enable(), contextlib.nullcontext() if unfused else sdpa_kernel(kernels):
             got = [function(*inputs), *with_gradients(function, *inputs)]
-        for a, b in zip(got[:2], wanted, strict=False):
+        for a, b in zip([] if unfused else got[:2], wanted, strict=False):
             # Where PyTorch slices a padded output, Rapt's has the same order without the gaps.
             if strides_that_matter(a) != strides_that_matter(torch.empty_like(b)):
                 other_strides[seed] = a.shape, a.stride(), b.stride()

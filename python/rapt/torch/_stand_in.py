@@ -69,7 +69,7 @@ def _pytorchs_choice(
             return torch._fused_sdp_choice(q, k, v, mask, dropout, causal, enable_gqa=gqa)
         key = torch.DispatchKey.CUDA if q.is_cuda else torch.DispatchKey.CPU
         return int(_CHOICE._op_dk(key, q, k, v, mask, dropout, causal, enable_gqa=gqa))
-    except RuntimeError:  # sdpa_kernel has left it none
+    except (RuntimeError, IndexError):  # sdpa_kernel has left it none, or the mask has one axis
         return None
 
 
