@@ -10,6 +10,7 @@
 #define __maxnreg__(count)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __forceinline__ inline __attribute__((always_inline, unused))
+#define __noinline__ __attribute__((noinline, unused))
 
 struct uint2 {
     unsigned x, y;

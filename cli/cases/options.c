@@ -170,6 +170,9 @@ static rapt_status check_family(const char *kernels) {
     static const char *const on_cpus[] = {"generic", "neon", "avx2", "avx512", "avx512bf16", "amx"};
     rapt_settings settings;
     if (rapt_settings_parse(kernels, &settings) || !*settings.family) return RAPT_OK;
+    rapt_device_info cpu = {.struct_size = sizeof cpu};
+    RAPT_TRY(rapt_device_describe(RAPT_CPU, 0, &cpu));
+    if (!strcmp(cpu.arch, settings.family)) return RAPT_OK; /* a build may add its own */
     char names[200] = "";
     for (int i = 0; i < LENGTH_OF(on_cpus); i++) {
         if (!strcmp(on_cpus[i], settings.family)) return RAPT_OK;

@@ -102,7 +102,7 @@ static rapt_status select_prefix(const rapt_problem *prefix, bool named, rapt_se
     const rapt_family *order[] = {named ? s->family : NULL,
                                   rapt_prefix_fills_wide_tiles(prefix) ? &rapt_hopper_family : NULL,
                                   &rapt_decode_family, &rapt_portable_family};
-    for (size_t i = 0; i < sizeof order / sizeof *order; i++) {
+    for (size_t i = 0; i < sizeof order / sizeof(const rapt_family *); i++) {
         char refusal[RAPT_REASON_BYTES];
         if (!order[i] ||
             rapt_family_refuses(order[i], &s->prefix.target, prefix, RAPT_FORWARD, refusal))

@@ -68,8 +68,8 @@ enum { RAPT_FEATURE_ROWS(RAPT_ROW_NUMBER) RAPT_FEATURE_COUNT };
 #define RAPT_FEATURE(name) ((rapt_features)1 << RAPT_FEATURE_NUMBER_##name)
 
 #define RAPT_ROW_BIT(name, word, condition) | (rapt_features)1 << RAPT_FEATURE_NUMBER_##name
-#define RAPT_HOOK_FEATURES (0 RAPT_HOOK_ROWS(RAPT_ROW_BIT))
-#define RAPT_EXTENT_FEATURES (0 RAPT_EXTENT_ROWS(RAPT_ROW_BIT))
+#define RAPT_HOOK_FEATURES ((rapt_features)(0 RAPT_HOOK_ROWS(RAPT_ROW_BIT)))
+#define RAPT_EXTENT_FEATURES ((rapt_features)(0 RAPT_EXTENT_ROWS(RAPT_ROW_BIT)))
 #define RAPT_MASK_FEATURES (RAPT_FEATURE(MASK) | RAPT_FEATURE(BLOCK_MASK))
 
 /* All that can come between a scaled product q.k and its score. */

@@ -162,6 +162,7 @@ static void expect_invariant_piece(const rapt_problem *whole, int end, int count
     int32_t *table = dirty(sizeof *table * p.page_count);
     EACH (i, (end + 15) / 16) table[i] = i;
     p.page_table = table;
+    p.flags |= RAPT_SHARED_PAGE_TABLE;
     p.stats = (rapt_tensor){0};
     run_with(&p, RAPT_FORWARD, (rapt_context){.threads = threads});
     EXPECT(same_bits(p.out, (end - count) * row, whole->out, (end - count) * row, count * row));

@@ -116,6 +116,7 @@ static void add_short(floats *sum, const floats *a, const float *b) {
         exact += term;
     }
     integers usual = (largest > 0x10000000) & (largest < 0x7f800000);
+    /* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): a vector has no padding. */
     if (!memcmp(&usual, &(integers){0}, sizeof usual)) {
         *sum = exact;
         return;

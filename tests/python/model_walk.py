@@ -90,7 +90,11 @@ def check_plain(model, inputs):
 
 def check_weights(model, inputs):
     with torch.enable_grad():
-        expected = eager(model, inputs, output_attentions=True)
+        # Eager attention's graph is let go, so that both runs have the same room.
+        expected = {
+            name: x.detach().requires_grad_(x.requires_grad)
+            for name, x in eager(model, inputs, output_attentions=True).items()
+        }
         got = tensors_of(run(model, "rapt", inputs, output_attentions=True))
     detached = [
         name for name, x in got.items() if x.requires_grad < expected.get(name, x).requires_grad

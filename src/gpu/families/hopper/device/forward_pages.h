@@ -29,7 +29,7 @@ RAPT_INLINE bool is_looked_up(const table_row *table, int column) {
 RAPT_INLINE int fetch_page(const forward_arguments *a, const table_row *table, int column,
                            bool wanted) {
     const int32_t *at = table->pages + rapt_quotient(table->key_start + column, a->page_size);
-    return wanted & is_looked_up(table, column) ? *at : 0;
+    return (wanted & is_looked_up(table, column)) ? *at : 0;
 }
 
 /* Where the key lies whose page was fetched. Its entry is -1 if it must read as zeros. */
@@ -37,7 +37,7 @@ RAPT_INLINE rapt_place paged_place(const forward_arguments *a, const table_row *
                                    bool wanted, int page, bool *faulty) {
     bool read = wanted & is_looked_up(table, column), exists = rapt_page_exists(&a->p, page);
     *faulty |= read & !exists;
-    return rapt_place{read & exists ? page : -1,
+    return rapt_place{(read & exists) ? page : -1,
                       rapt_remainder(table->key_start + column, a->page_size)};
 }
 
