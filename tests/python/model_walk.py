@@ -28,6 +28,9 @@ CPU_SECONDS, EXTRA_BYTES = 20, 3 << 30
 LENGTHS = (5, 1, 8)  # of the packed documents
 # Their eager attention reports the weights that it would have without its sinks.
 WEIGHTS_WITHOUT_SINKS = ("granite_swa", "granitemoe_swa")
+# Their recurrent layers carry padding into real tokens. Eager attention gives a row that sees no
+# key the mean of all values, later ones too, where "sdpa" and Rapt give it zeros.
+PADDING_REACHES_TOKENS = ("recurrent_gemma",)
 MATCHED, REFUSED = "matched", "refused"
 
 
@@ -53,7 +56,8 @@ def tensors_of(result, name="output"):
 def assert_close(got, expected, name):
     assert got.shape == expected.shape, f"{name} has shape {got.shape}, not {expected.shape}"
     known = expected.isfinite()
-    error = (got - expected)[known].norm() / expected[known].norm().clamp(min=1e-6)
+    size = expected.detach().where(known, 0).norm().clamp(min=1e-6)
+    error = (got.detach() - expected.detach()).masked_fill_(~known, 0).norm() / size
     assert error < 1e-3, f"{name} is off by {error:.1e}"
 
 
@@ -125,6 +129,8 @@ def check_padded(model, inputs):
             break
     real = real or dict.fromkeys(expected, ...)
     got = tensors_of(run(model, "rapt", inputs | masks))
+    if model.config.model_type in PADDING_REACHES_TOKENS:
+        expected = tensors_of(run(model, "sdpa", inputs | masks))
     assert_same(*({name: x[name][at] for name, at in real.items()} for x in (got, expected)))
 
 

@@ -149,7 +149,11 @@ def test_a_call_leaves_nothing_behind_and_is_its_threads_own():
 @both_collators
 @pytest.mark.parametrize(
     ("kind", "reason"),
-    [("deberta", "makes its masks itself"), ("bart", "cross-attention"), ("convbert", "Conv1d")],
+    [
+        ("deberta", "makes its masks itself"),
+        ("bart", "cross-attention"),
+        ("convbert", "convolution"),
+    ],
 )
 def test_models_that_would_mix_the_documents_are_refused(kind, reason, with_offsets):
     sizes = {"decoder_layers": 1, "decoder_attention_heads": 4} if kind == "bart" else {}

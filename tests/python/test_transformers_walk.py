@@ -37,6 +37,7 @@ def test_one_model_of_each_kind():
         "deepseek_v32": "matched",  # an indexer, which reads only cu_seq_lens_q
         "moonshine_streaming_encoder": "matched",  # a window that eager attention does not apply
         "jamba": "refused",  # recurrent layers, under packing
+        "sam3_lite_text_text_model": "refused",  # a Conv2d along the tokens, under packing
     }
     found = walk(*expected)
     assert {name: outcome(verdicts) for name, verdicts in found.items()} == expected, found

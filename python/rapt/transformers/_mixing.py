@@ -20,8 +20,10 @@ _MIXING_SETTINGS = ("trigram_input", "num_landmarks")
 def _convolving_layers(module: torch.nn.Module, config: Any) -> Iterator[torch.nn.Module]:
     """The layers that convolve along the tokens, as recurrent ones do, outside other towers."""
     for child in module.children():
-        if isinstance(child, torch.nn.Conv1d):
-            if child.kernel_size != (1,):
+        if isinstance(child, (torch.nn.Conv1d, torch.nn.Conv2d)):
+            # Some models give their tokens a height of one. A kernel with a height is for images.
+            *height, width = child.kernel_size
+            if width > 1 and height in ([], [1]):
                 yield module
         elif not isinstance(child, PreTrainedModel) or isinstance(child.config, type(config)):
             yield from _convolving_layers(child, config)
@@ -45,7 +47,7 @@ def mixing_part(model: Any, boundaries: tuple[str, ...]) -> str | None:
     layers = list(_convolving_layers(model, model.config))
     for layer in layers:
         if not _reads_any(type(layer), boundaries):
-            return f"the Conv1d in {type(layer).__name__}"
+            return f"the convolution in {type(layer).__name__}"
     kinds = set(getattr(model.config, "layer_types", None) or ()) - _PLAIN_LAYERS
     if kinds and not layers:
         return f"each {min(kinds)} layer"
