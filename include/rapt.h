@@ -28,6 +28,9 @@
 /* The widest head. Forward also takes dim_qk up to RAPT_MAX_LATENT_DIM; the CPU has no limit. */
 #define RAPT_MAX_GPU_DIM 512
 #define RAPT_MAX_LATENT_DIM 576
+/* The most tensors, and the most numbers, that a problem's functions may capture. */
+#define RAPT_MAX_CAPTURED 8
+#define RAPT_MAX_NUMBERS 32
 
 typedef enum rapt_status {
     RAPT_OK = 0,
@@ -53,6 +56,8 @@ typedef enum rapt_type {
     RAPT_E4M3 = 4,
     RAPT_E4M3_FNUZ = 5,
     RAPT_BOOL = 6, /* one byte; non-zero is true */
+    RAPT_I32 = 7,  /* these two only for what functions capture */
+    RAPT_I64 = 8,
 } rapt_type;
 
 /* Bits of rapt_problem.flags. */
@@ -79,6 +84,7 @@ enum {
     RAPT_FAULT_LENGTH = 1 << 1, /* a length, start or position is negative or too large */
     RAPT_FAULT_PAGE = 1 << 2,   /* a page number, cache index or slot is out of range */
     RAPT_FAULT_ROTARY = 1 << 3, /* a position is past the rotary tables */
+    RAPT_FAULT_READ = 1 << 4, /* a function reads outside a tensor, or meets an int over 32 bits */
 };
 
 /* A strided array in the device's memory; it is given when `type` is set. Strides count elements,
@@ -104,13 +110,30 @@ typedef struct rapt_sequences {
     int64_t max_length;         /* a hint for speed; a wrong value changes no result */
 } rapt_sequences;
 
+/* An array in the device's memory that a function reads as name[i][j], with an index for each axis.
+ * It must span under 2^31 elements. A plan binds its name, type and number of axes. */
+typedef struct rapt_captured {
+    const char *name;
+    const void *data;
+    rapt_type type;
+    int32_t axes; /* 0 to 4 */
+    int64_t extent[4], stride[4];
+} rapt_captured;
+
+/* A number that a function reads by name. A plan binds its name and type. */
+typedef struct rapt_number {
+    const char *name;
+    rapt_type type; /* RAPT_F32 or RAPT_I32 */
+    double value;
+} rapt_number;
+
 /* One attention call. For query row i of a sequence with Sq queries and Sk keys,
  *
  *     p = queries.position + i + (Sk - Sq, or 0 with RAPT_TOP_LEFT)     j = keys.position + column
  *     s = scale * (q.k + qv.v);  s = softcap * tanh(s / softcap);  s += bias - slope * |p - j|
  *
- * then come the masks, the softmax (with the sink as one more logit), dropout and the product with
- * v. A row that sees no key, and a row in no sequence, gets zeros and an LSE of -inf.
+ * then come score_mod, the masks, the softmax (with the sink as one more logit), dropout and the
+ * product with v. A row that sees no key, and a row in no sequence, gets zeros and an LSE of -inf.
  *
  * A plan binds the device, flags, types, head counts, head dims and which options are on. Its
  * batch and lengths are upper bounds. Pointers, strides and option values belong to each run. */
@@ -211,6 +234,20 @@ typedef struct rapt_problem {
      * pages, so that a GPU can read them once for the batch. A run checks it for each sequence, so
      * a wrong value costs only time. A plan made with any value but 0 runs with any value. */
     int64_t shared_prefix;
+
+    /* Functions of your own, in the subset of C that docs/functions.md describes. Both are given
+     * the ints b, h, q_idx (which is p) and kv_idx (which is j). A plan binds their text. */
+    const char
+        *score_mod;       /* is also given `score`, and returns a new one: "score + t[h][kv_idx]" */
+    const char *mask_mod; /* returns whether the score is kept: "q_idx - kv_idx < width" */
+    /* What they read. These three arrays are in the host's memory. */
+    const rapt_captured *captured;
+    const rapt_number *numbers;
+    int64_t captured_count, number_count;
+    /* Backward, optional: a gradient for each of `captured`, with a stride for each of its axes, in
+     * fp32, fp16 or bf16. One with no type is left out. A plan's sizes are upper bounds. */
+    const rapt_tensor *d_captured;
+    struct rapt_functions *functions; /* Rapt's own; leave it null */
 } rapt_problem;
 
 /* Calls task(data, i) once for each i in [0, count), on any threads and in any order, and returns

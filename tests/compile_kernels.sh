@@ -19,6 +19,8 @@ else
 fi
 compile "$@" --arch sm_90 --match 'hopper*' --len 1024 --dim 80
 compile "$@" --arch sm_90,gfx942 --match 'prefix*' --batch 2 --page 16 --shared-prefix 512
+compile "$@" --arch sm_90,gfx942 --match '*fn*' --passes fwd --score-mod 'score + t[q_idx - kv_idx]' \
+    --mask-mod 'q_idx >= kv_idx' --captured t:bf16:1k
 
 # These spill a few words outside their inner loops, so they are held only to unserialised products.
 report=$("$1" compile --jobs "$2" --dump build/full-kernels --arch sm_90 --match 'hopper_forward*' \

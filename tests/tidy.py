@@ -30,6 +30,7 @@ RARE_CASES = (
     "--passes fwd --heads 64 --heads-kv 1 --len-q 1 --len-k 4096",
     "--passes fwd --splits 4 --kernels family=portable",
 )
+FUNCTIONS = "--score-mod score*t[h] --mask-mod kv_idx<=q_idx --captured t:fp32:8:grad"
 # No plan has this kernel.
 MERGE = {"gpu/side/device/merge.cu": ["-DPART_TYPE=1", "-DOUT_TYPE=3"]}
 
@@ -49,17 +50,27 @@ def host_units(build):
     return list(units.values())
 
 
-def kernel_units():
+def print_functions(build):
+    """Puts rules/generated.h where the kernels that need functions find it."""
+    folder = build / "functions" / "rules"
+    output(RAPT, "compile", "--arch=sm_80", "--match=reads*", "--dump", folder, *FUNCTIONS.split())
+    for header in folder.glob("reads*.h"):
+        header.replace(folder / "generated.h")
+    return f"-I{folder.parent}"
+
+
+def kernel_units(build):
+    includes = print_functions(build)
     cases = {json.loads(line)["flags"] for line in output(RAPT, "check", "--list", "--json")}
     defines = dict(MERGE)
-    for flags in (*sorted(cases), *RARE_CASES):
+    for flags in (*sorted(cases), *RARE_CASES, FUNCTIONS):
         command = ("compile", "--arch=sm_90,sm_80", "--list", "--verbose", *shlex.split(flags))
         for line in output(RAPT, *command):
             _, _, source, *options = line.split()
             defines.setdefault(source, [option for option in options if option.startswith("-D")])
     for path in sorted(ROOT.glob("src/gpu/**/*.cu")):
         if (found := defines.get(str(path.relative_to(ROOT / "src")))) is not None:
-            yield path, KERNEL_FLAGS + found
+            yield path, [*KERNEL_FLAGS, includes, *found]
         else:
             print(f"not checked, as no built-in case uses it: {path.relative_to(ROOT)}")
 
@@ -72,7 +83,7 @@ def main(tidy, build, jobs, *prefixes):
         run = subprocess.run(command, capture_output=True, text=True, check=False)
         return (run.stdout or run.stderr) if run.returncode else ""
 
-    units = [*host_units(Path(build).resolve()), *kernel_units()]
+    units = [*host_units(Path(build).resolve()), *kernel_units(Path(build))]
     units = [unit for unit in units if str(unit[0].relative_to(ROOT)).startswith(prefixes or "")]
     with ThreadPoolExecutor(int(jobs)) as pool:
         reports = [text for text in pool.map(findings, units) if text]

@@ -50,6 +50,7 @@ typedef struct attention_case {
     double scale, softcap, dropout;      /* a scale of NaN is the default */
     case_sequences queries, keys, new_keys;
     int64_t length_sums;
+    number_list score_mod, mask_mod, captured; /* two texts and a case_captures: see captures.h */
     int64_t bias, bias_type, bool_mask, block_mask, block_q, block_k, drafts, alibi, sinks,
         sinks_type;
     int64_t dropout_pointers, first_batch, first_head;

@@ -1,5 +1,5 @@
 /* The keys of a case. One table serves flags, columns, the `extra` column and the help. */
-#include "cases/case.h"
+#include "cases/captures.h"
 
 #include <ctype.h>
 #include <inttypes.h>
@@ -9,7 +9,18 @@
 
 #define MAX_LIST (1 << 20)
 
-typedef enum key_kind { TEXT, COUNT, REAL, SWITCH, CHOICE, SET, AXES, LIST } key_kind;
+typedef enum key_kind {
+    TEXT,
+    COUNT,
+    REAL,
+    SWITCH,
+    CHOICE,
+    SET,
+    AXES,
+    LIST,
+    FUNCTION,
+    CAPTURES
+} key_kind;
 
 typedef struct case_key {
     const char *name;
@@ -38,7 +49,7 @@ static const char *const switches[] = {"0|no|false|off", "1|yes|true|on", NULL};
 static const case_key keys[] = {
     {"name", TEXT, AT(name), NULL, "what reports call the case"},
     {"group", TEXT, AT(group), NULL, "a name for a set of cases"},
-    {"passes", SET, AT(passes), passes, "fwd, bwd or both (default: all that the options allow)"},
+    {"passes", SET, AT(passes), passes, "fwd, bwd or fwd/bwd (default: all that the options allow)"},
     {"dtype", CHOICE, AT(dtype), types, "of q: fp32, fp16, bf16 (default), e4m3 or e4m3fnuz"},
     {"batch", COUNT, AT(batch), NULL, "sequences (default 1)"},
     {"heads_q", COUNT, AT(heads_q), NULL, "query heads (default 8); also --heads"},
@@ -74,6 +85,10 @@ static const case_key keys[] = {
     {"block_q", COUNT, AT(block_q), NULL, "its block's height (default 128)"},
     {"block_k", COUNT, AT(block_k), NULL, "its block's width (default 128)"},
     {"drafts", COUNT, AT(drafts), NULL, "a random draft_mask of this width"},
+    {"score_mod", FUNCTION, AT(score_mod), NULL,
+     "a score function; in extra, write \\x20 for a space"},
+    {"mask_mod", FUNCTION, AT(mask_mod), NULL, "a mask function"},
+    {"captured", CAPTURES, AT(captured), NULL, "what they read, as table:bf16:16x4095/width=128"},
     {"alibi", AXES, AT(alibi), NULL, "slopes: H or BxH"},
     {"sinks", AXES, AT(sinks), NULL, "sink logits: H or BxH"},
     {"sinks_type", CHOICE, AT(sinks_type), types, "(default fp32)"},
@@ -362,6 +377,10 @@ rapt_status case_set(case_list *owner, attention_case *c, const char *key, const
         return read_axes(k, value, field);
     case LIST:
         return read_list(owner, k, value, field);
+    case FUNCTION:
+        return case_read_function(owner, value, field);
+    case CAPTURES:
+        return case_read_captures(owner, value, field);
     default:
         return read_words(k, value, field);
     }
@@ -408,6 +427,13 @@ static void print_value(FILE *file, const case_key *key, const void *field) {
         break;
     case LIST:
         print_list(file, *(const number_list *)field);
+        break;
+    case FUNCTION:
+        case_print_function(file, (const char *)((const number_list *)field)->values);
+        break;
+    case CAPTURES:
+        fputs(((const case_captures *)(const void *)((const number_list *)field)->values)->text,
+              file);
         break;
     default:
         print_words(file, key, *(const int64_t *)field);

@@ -110,6 +110,11 @@ const number_format formats[RAPT_BOOL + 1] = {
     [RAPT_BF16] = {2, 7, 127, 0x1.fep127, 0xff},     [RAPT_E4M3] = {1, 3, 7, 448, 0xff},
     [RAPT_E4M3_FNUZ] = {1, 3, 8, 240, 0x80},         [RAPT_BOOL] = {1, 0, 1, 1, 0xff}};
 
+double random_normal(uint64_t stream, uint64_t index) {
+    return sqrt(-2 * log(random_uniform(stream, 2 * index))) *
+           cos(2 * M_PI * random_uniform(stream, 2 * index + 1));
+}
+
 double relative_rounding(rapt_type type) {
     return ldexp(0.5, -formats[type].fraction_bits);
 }

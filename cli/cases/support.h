@@ -45,6 +45,8 @@ void parallel(int64_t count, int64_t grain, range_task task, void *data);
 
 uint64_t random_bits(uint64_t stream, uint64_t index);
 double random_uniform(uint64_t stream, uint64_t index); /* in (0, 1) */
+double random_normal(uint64_t stream,
+                     uint64_t index); /* takes the uniforms 2 * index and the next */
 
 typedef struct number_format {
     int bytes, fraction_bits, bias;

@@ -1,6 +1,7 @@
 /* From a case to the shapes of its arrays, and from those to a rapt_problem. */
 #include "cases/workload.h"
 
+#include "cases/captures.h"
 #include "core/fields.h"
 
 #include <math.h>
@@ -133,7 +134,8 @@ static void add_arrays(workload *w) {
     int64_t bias_type = either(c->bias_type, plain_type);
     int64_t sinks_type = either(c->sinks_type, RAPT_F32);
     add(w, T_BIAS, bias_type, c->bias);
-    add(w, T_D_BIAS, either(c->grad_type, bias_type), grads & BIT(T_D_BIAS) ? c->bias : 0);
+    add(w, T_D_BIAS, either(c->grad_type, bias_type),
+        grads & BIT(T_D_BIAS) && (c->grads || !c->score_mod.count) ? c->bias : 0);
     add(w, T_SINKS, sinks_type, c->sinks);
     add(w, T_D_SINKS, either(c->grad_type, sinks_type), grads & BIT(T_D_SINKS) ? c->sinks : 0);
     add(w, T_ALIBI_SLOPES, RAPT_F32, c->alibi);
@@ -193,6 +195,9 @@ rapt_status workload_describe(const attention_case *c, device_name device, workl
     add_words(w, W_ROTARY_POSITIONS, c->rotary_positions.count, c->batch);
     add_words(w, W_DROPOUT, c->dropout_pointers, 4);
     add_words(w, W_FAULTS, true, 1);
+    for (int i = 0; i < captures_of(c)->tensor_count; i++)
+        add_words(w, W_CAPTURED + i, true,
+                  divide_up(captured_bytes(&captures_of(c)->tensors[i]), 4));
     return RAPT_OK;
 }
 
@@ -370,6 +375,8 @@ rapt_problem workload_problem(const workload *w, rapt_pass pass, int64_t copy) {
         .faults = words_at(w, W_FAULTS),
         .kernels = c->kernels[0] ? c->kernels : NULL,
     };
+    case_add_functions(c, pass, &p);
+    if (p.captured && w->memory) p.captured = w->captured;
     for (tensor_id id = 0; id < TENSOR_COUNT; id++) {
         const array *a = &w->arrays[id];
         if (!((a->reads | a->writes) & BIT(pass))) continue;

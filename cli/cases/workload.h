@@ -40,7 +40,8 @@ enum {
     W_ROTARY_POSITIONS,
     W_DROPOUT,
     W_FAULTS,
-    WORD_ARRAYS
+    W_CAPTURED, /* the bytes of each captured tensor */
+    WORD_ARRAYS = W_CAPTURED + RAPT_MAX_CAPTURED
 };
 
 typedef struct words {
@@ -59,6 +60,7 @@ typedef struct workload {
 
     /* Set by workload_load. */
     char *memory;
+    rapt_captured captured[RAPT_MAX_CAPTURED];
     sequence *sequences;
     int32_t *query_owners, *key_owners, *added_owners; /* [entry][token]: a sequence, or -1 */
     int64_t cache_copies, workspace_offset;

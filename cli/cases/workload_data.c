@@ -2,6 +2,8 @@
  * reading (tokens in no sequence, gaps between rows, guards) holds NaNs. */
 #include "cases/workload.h"
 
+#include "cases/captures.h"
+
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -22,7 +24,7 @@ static double draw(const attention_case *c, tensor_id id, uint64_t index) {
     if (id == T_ALIBI_SLOPES) return exp2(-1 - 7 * uniform);
     if (id == T_ROTARY_COS || id == T_ROTARY_SIN) return 2 * uniform - 1;
     if (id >= T_Q_DESCALE) return 0.5 + uniform;
-    double normal = sqrt(-2 * log(uniform)) * cos(2 * M_PI * random_uniform(stream, 2 * index + 1));
+    double normal = random_normal(stream, index);
     if (id == T_Q || id == T_K || id == T_K_NEW || id == T_QV) return normal * c->amplitude;
     return id == T_V || id == T_V_NEW ? normal + c->v_mean : normal;
 }
@@ -145,6 +147,11 @@ static void fill_words(workload *w) {
         int64_t used = c->page ? divide_up(s->keys.start + s->keys.length, c->page) : 0;
         for (int64_t i = used; i < w->page_columns; i++) pages[s->entry * w->page_columns + i] = -1;
     }
+    for (int i = 0; i < captures_of(c)->tensor_count; i++) {
+        captured_fill(c, i, w->words[W_CAPTURED + i].values);
+        w->captured[i] = captures_of(c)->tensors[i];
+        w->captured[i].data = w->memory + w->words[W_CAPTURED + i].offset;
+    }
     const uint64_t dropout[] = {dropout_seed_of(c), DROPOUT_OFFSET};
     if (c->dropout_pointers) memcpy(w->words[W_DROPOUT].values, dropout, sizeof dropout);
 }
@@ -176,6 +183,7 @@ static void find_owners(workload *w) {
 
 rapt_status workload_load(workload *w, int64_t cache_copies, int64_t workspace) {
     const attention_case *c = w->c;
+    RAPT_REQUIRE(!captures_of(c)->learns, "captured has :grad, which only rapt compile takes");
     w->cache_copies = cache_copies;
     w->workspace_offset = w->bytes + (cache_copies - 1) * w->cache_bytes + GUARD_BYTES;
     RAPT_TRY(device_reserve(w->workspace_offset + workspace + GUARD_BYTES, &w->memory));

@@ -20,7 +20,7 @@ typedef struct query {
 /* One score. Noise is the size of the error to be expected. */
 typedef struct pair {
     const float *k, *v;
-    double score, noise, cap_derivative, gain;
+    double score, noise, derivative, gain;
     double prob, prob_noise, d_score, d_score_noise; /* backward only */
 } pair;
 
@@ -177,8 +177,10 @@ static bool score(const oracle *o, const query *q, int64_t column, pair *p) {
         input_value(&a[T_DRAFT_MASK], q->b, q->token, 0, draft, 1) == 0) {
         return false;
     }
+    const int64_t at[] = {q->b, q->head, q->seen.position, q->s->keys.position + column};
+    if (!functions_keep(o, at)) return false;
     *p = (pair){key_row(o, T_K, q->b, column, q->kv_head),
-                key_row(o, T_V, q->b, column, q->kv_head), .cap_derivative = 1, .gain = 1};
+                key_row(o, T_V, q->b, column, q->kv_head), .derivative = 1, .gain = 1};
     double energy = 0;
     double s = dot(q->q, p->k, c->dim_qk, &energy) * key_descale(o, T_K, q, column);
     if (q->qv) s += dot(q->qv, p->v, c->dim_v, &energy) * key_descale(o, T_V, q, column);
@@ -187,11 +189,13 @@ static bool score(const oracle *o, const query *q, int64_t column, pair *p) {
     if (c->softcap > 0) {
         double unit = tanh(s / c->softcap);
         s = c->softcap * unit;
-        p->cap_derivative = 1 - unit * unit;
+        p->derivative = 1 - unit * unit;
         p->noise += 8 * FP32_ROUNDING * fabs(s);
     }
     s += input_value(&a[T_BIAS], q->b, q->token, q->head, token, 0);
     p->score = s - q->slope * fabs((double)(q->seen.position - q->s->keys.position - column));
+    functions_modify(o, at, &p->score, &p->derivative, &p->noise);
+    if (p->score == -INFINITY) return false;
     p->noise += 2 * FP32_ROUNDING * (2 + fabs(p->score));
     if (c->dropout > 0) {
         bool kept = dropout_keeps(c, q->b, q->head, q->s->queries.position + q->index,
@@ -213,6 +217,7 @@ static bool gradient(const oracle *o, const query *q, int64_t column, pair *p) {
     double d_prob_noise = o->d_prob_rounding * (p->gain * sqrt(energy) + fabs(d_prob));
     p->d_score_noise = p->prob_noise * fabs(d_prob - r->delta) +
                        p->prob * (d_prob_noise + r->delta_noise) + o->prob_floor;
+    p->d_score_noise *= fmax(fabs(p->derivative), 1);
     return true;
 }
 
@@ -319,7 +324,7 @@ static void query_gradient(const oracle *o, int64_t row, double *sums, double *v
     double summing = sum_rounding(q.seen.length);
     for (int64_t j = q.seen.start; j < q.seen.start + q.seen.length; j++) {
         if (!gradient(o, &q, j, &p)) continue;
-        add_term(sums, variances, p.k, o->w->c->dim_qk, p.d_score * p.cap_derivative * q.scale,
+        add_term(sums, variances, p.k, o->w->c->dim_qk, p.d_score * p.derivative * q.scale,
                  (p.d_score_noise + summing * fabs(p.d_score)) * q.scale);
     }
 }
@@ -338,7 +343,7 @@ static void key_gradients(const oracle *o, int64_t sample, int64_t row) {
         if (!gradient(o, &q, column, &p)) continue;
         if (o->expected[T_D_K].values) {
             add_term(slot(o, T_D_K, sample, false), slot(o, T_D_K, sample, true), q.q, c->dim_qk,
-                     p.d_score * p.cap_derivative * q.scale,
+                     p.d_score * p.derivative * q.scale,
                      (p.d_score_noise + summing * fabs(p.d_score)) * q.scale);
         }
         if (o->expected[T_D_V].values) {
@@ -485,6 +490,7 @@ void oracle_start(oracle *o, const workload *w, double effort) {
 
 rapt_status oracle_prepare(oracle *o, rapt_pass pass) {
     if (o->ready[pass]) return RAPT_OK;
+    RAPT_TRY(oracle_functions_start(o));
     const array *a = o->w->arrays;
     double share = o->sampled ? o->effort / whole_effort(o->w) : 1;
     for (tensor_id id = 0; id < TENSOR_COUNT; id++) {
@@ -520,6 +526,7 @@ void oracle_free(oracle *o) {
         free(e->values);
         free(e->variances);
     }
+    oracle_functions_free(o);
     free(o->summaries);
     free(o->added[0]);
     free(o->added[1]);

@@ -29,6 +29,7 @@ typedef struct oracle {
     expectation expected[TENSOR_COUNT];
     row_summary *summaries; /* numbered as the rows of out */
     float *added[2];        /* k_new and v_new as the cache stores them */
+    struct oracle_functions *functions;
     double scale;
     double prob_rounding, prob_floor, dot_rounding, d_prob_rounding;
 } oracle;
@@ -41,6 +42,13 @@ void oracle_free(oracle *o);
 
 /* oracle_dropout.c */
 bool dropout_keeps(const attention_case *c, int64_t b, int64_t head, int64_t row, int64_t column);
+
+/* oracle_functions.c. `at` has b, h, q_idx and kv_idx. */
+rapt_status oracle_functions_start(oracle *o);
+void oracle_functions_free(oracle *o);
+bool functions_keep(const oracle *o, const int64_t at[4]);
+void functions_modify(const oracle *o, const int64_t at[4], double *score, double *derivative,
+                      double *noise);
 
 /* verify.c: compares what a run left on the device. */
 typedef struct verdict {

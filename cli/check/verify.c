@@ -212,6 +212,11 @@ rapt_status verify(const oracle *o, rapt_pass pass, int64_t workspace, verdict *
         check_untouched("the workspace", data, guards[i], GUARD_BYTES, v);
     }
     RAPT_TRY(device_download(w->memory + w->words[W_FAULTS].offset, 4, &data));
-    if (*(uint32_t *)data) complain(v, "faults is %#x on valid indices", *(uint32_t *)data);
+    uint32_t faults = *(uint32_t *)data;
+    if (faults == RAPT_FAULT_READ) {
+        complain(v, "a function reads outside a captured tensor, or meets an int over 32 bits");
+    } else if (faults) {
+        complain(v, "faults is %#x on valid indices", faults);
+    }
     return RAPT_OK;
 }

@@ -114,7 +114,11 @@ static rapt_status dump(const work *w, const wanted_kernel *kernel) {
     snprintf(path, sizeof path, "%s.txt", stem);
     rapt_status status = rapt_file_save(path, text, (size_t)(end - text));
     free(text);
-    if (status != RAPT_OK || !binary->code) return status;
+    if (status != RAPT_OK) return status;
+    snprintf(path, sizeof path, "%s.h", stem);
+    if (recipe->generated)
+        RAPT_TRY(rapt_file_save(path, recipe->generated, strlen(recipe->generated)));
+    if (!binary->code) return RAPT_OK;
     snprintf(path, sizeof path, "%s.%s", stem, recipe->device == RAPT_CUDA ? "cubin" : "hsaco");
     return rapt_file_save(path, binary->code, binary->size);
 }

@@ -2,6 +2,7 @@
 #include "compile/compile.h"
 
 #include "cases/support.h"
+#include "core/function/list.h"
 #include "core/validate.h"
 #include "gpu/selection.h"
 #include "gpu/side/passes.h"
@@ -79,6 +80,7 @@ static rapt_digest identity_of(const rapt_build *build, const rapt_variant *vari
     rapt_digest identity = {0};
     rapt_digest_add_text(&identity, build->arch);
     rapt_digest_add_text(&identity, variant->source);
+    if (variant->generated) rapt_digest_add_text(&identity, variant->generated);
     for (int i = 0; i < smaller(variant->define_count, RAPT_MAX_DEFINES); i++) {
         rapt_digest_add_text(&identity, variant->defines[i].name);
         rapt_digest_add(&identity, &variant->defines[i].value, sizeof(int));
@@ -98,6 +100,7 @@ static rapt_status want(kernel_list *list, const rapt_build *build, const rapt_v
     wanted_kernel *kernel = &list->kernels[list->count];
     RAPT_TRY(rapt_recipe_make(variant, build->target.device, build->arch, &kernel->recipe));
     kernel->binary = (rapt_binary){0};
+    if (variant->generated) kernel->recipe.generated = copy_text(variant->generated);
     kernel->identity = identity;
     kernel->shared_bytes = variant->shared_bytes;
     list->count++;
@@ -190,12 +193,9 @@ static bool is_kind(const request *r) {
     return r->scope == SCOPE_KIND || r->scope == SCOPE_GUESS;
 }
 
-static rapt_status want_pass(kernel_list *list, const rapt_build *build, const request *r,
-                             const attention_case *c, rapt_pass pass, bool decodes) {
-    rapt_problem given, problem;
+static rapt_status want_scope(kernel_list *list, const rapt_build *build, const request *r,
+                              rapt_problem problem, rapt_pass pass, bool decodes) {
     rapt_settings settings;
-    RAPT_TRY(case_problem(c, build->target.device, pass, &given));
-    RAPT_TRY(rapt_problem_read(&given, pass, RAPT_PLANNING, &problem));
     RAPT_TRY(rapt_settings_parse(r->settings, &settings));
     if (r->scope == SCOPE_CASE) return want_every_card(list, build, &problem, pass, settings);
     if (!is_kind(r)) RAPT_TRY(want_problem(list, build, &problem, pass, settings));
@@ -207,6 +207,17 @@ static rapt_status want_pass(kernel_list *list, const rapt_build *build, const r
                              one_side && !decodes ? MOST_DECODED_QUERIES + 1 : 0,
                              one_side && decodes ? MOST_DECODED_QUERIES : INT32_MAX));
     return one_side && decodes ? RAPT_OK : want_tuned_sizes(list, build, problem, pass, settings);
+}
+
+static rapt_status want_pass(kernel_list *list, const rapt_build *build, const request *r,
+                             const attention_case *c, rapt_pass pass, bool decodes) {
+    rapt_problem given, problem;
+    RAPT_TRY(case_problem(c, build->target.device, pass, &given));
+    RAPT_TRY(rapt_problem_read(&given, pass, RAPT_PLANNING, &problem));
+    RAPT_TRY(rapt_functions_make(&problem));
+    rapt_status status = want_scope(list, build, r, problem, pass, decodes);
+    rapt_functions_free(&problem);
+    return status;
 }
 
 static rapt_status want_case(kernel_list *list, const rapt_build *build, const request *r,
@@ -264,7 +275,10 @@ rapt_status want_merge_and_store(kernel_list *list, const rapt_build *build) {
 }
 
 void kernel_list_free(kernel_list *list) {
-    for (int64_t i = 0; i < list->count; i++) rapt_binary_free(&list->kernels[i].binary);
+    for (int64_t i = 0; i < list->count; i++) {
+        rapt_binary_free(&list->kernels[i].binary);
+        free((char *)list->kernels[i].recipe.generated);
+    }
     free(list->kernels);
     rapt_tuning_free(&list->tuning);
     *list = (kernel_list){0};

@@ -78,6 +78,7 @@ static rapt_status prepare(const tuner *me, search *s, const char **reason) {
         *reason = "an earlier case is of the same class";
     }
     if (rapt_tuning_get(&me->table, &s->entry)) *reason = "the file already has its class";
+    if (given.score_mod || given.mask_mod) *reason = "a call with a function takes no tuning";
     if (s->c->invariant) *reason = "invariant mode takes no tuning";
     if (case_flops(s->c, s->pass) == 0) *reason = "it has nothing to do";
     return *reason ? RAPT_OK : search_describe(s, &s->fixed, &s->best);

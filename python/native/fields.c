@@ -13,16 +13,18 @@ const field fields[FIELDS] = {
 #define RAPT_INTEGER(member, keyword, ...) {#keyword, INTEGER, {READ, READ}, .offset = AT(member)},
 #define RAPT_FLAG(flag, keyword, ...) {#keyword, FLAG, {READ, READ}, .detail = (flag)},
 #include "core/fields.def"
-    OWN_ARGUMENTS(OWN)};
+#define GRADIENT(keyword, kind, role, at) {#keyword, kind, {UNUSED, role}, .offset = (at)},
+    OWN_ARGUMENTS(OWN) EACH_CAPTURED(GRADIENT, d_captured_, WRITTEN)};
 
 PyObject *option_names, *buffer_names;
 PyObject *field_names[FIELDS];
 
 static const char *kind_name(const field *f) {
     static const char *const names[] = {
-        [TENSOR] = "tensor", [WORDS] = "tensor",    [WORKSPACE] = "tensor", [FLAG] = "flag",
-        [INTEGER] = "int",   [REAL] = "float",      [ALIGN] = "str",        [WINDOW] = "pair",
-        [KERNELS] = "str",   [BLOCK_SIZE] = "pair", [DTYPE] = "dtype"};
+        [TENSOR] = "tensor", [WORDS] = "tensor", [WORKSPACE] = "tensor", [FLAG] = "flag",
+        [INTEGER] = "int",   [REAL] = "float",   [ALIGN] = "str",        [WINDOW] = "pair",
+        [TEXT] = "str",      [NAMES] = "str",    [CAPTURED] = "tensor",  [BLOCK_SIZE] = "pair",
+        [DTYPE] = "dtype"};
     return f->kind == WORDS && f->detail == SEED_WORD ? "seed" : names[f->kind];
 }
 

@@ -10,6 +10,7 @@ typedef enum field_kind {
     TENSOR,
     WORDS, /* `detail` is its rapt_words */
     WORKSPACE,
+    CAPTURED, /* or its gradient */
     /* Numbers and text. */
     FLAG, /* sets the bit `detail` */
     INTEGER,
@@ -17,7 +18,8 @@ typedef enum field_kind {
     ALIGN,
     WINDOW,
     BLOCK_SIZE,
-    KERNELS,
+    TEXT,
+    NAMES,
     DTYPE,
 } field_kind;
 
@@ -30,6 +32,13 @@ typedef struct field {
     rapt_axis axes[4];
 } field;
 
+#define EACH_CAPTURED(X, name, role)                                                               \
+    X(name##0, CAPTURED, role, 0)                                                                  \
+    X(name##1, CAPTURED, role, 0)                                                                  \
+    X(name##2, CAPTURED, role, 0) X(name##3, CAPTURED, role, 0) X(name##4, CAPTURED, role, 0)      \
+        X(name##5, CAPTURED, role, 0) X(name##6, CAPTURED, role, 0) X(name##7, CAPTURED, role, 0)
+_Static_assert(RAPT_MAX_CAPTURED == 8, "EACH_CAPTURED must name them all");
+
 /* The arguments that rapt_problem has no field for, or several. */
 #define OWN_ARGUMENTS(X)                                                                           \
     X(workspace, WORKSPACE, WRITTEN, 0)                                                            \
@@ -38,7 +47,11 @@ typedef struct field {
     X(align, ALIGN, READ, 0)                                                                       \
     X(window, WINDOW, READ, 0)                                                                     \
     X(block_size, BLOCK_SIZE, READ, 0)                                                             \
-    X(kernels, KERNELS, READ, 0)                                                                   \
+    X(kernels, TEXT, READ, offsetof(call, problem.kernels))                                        \
+    X(score_mod, TEXT, READ, offsetof(call, problem.score_mod))                                    \
+    X(mask_mod, TEXT, READ, offsetof(call, problem.mask_mod))                                      \
+    X(captured_names, NAMES, READ, 0)                                                              \
+    EACH_CAPTURED(X, captured_, READ)                                                              \
     X(out_dtype, DTYPE, READ, 0)
 
 /* ARG_q and so on: each argument's place in `fields`. */
@@ -50,7 +63,7 @@ enum {
 #define RAPT_INTEGER RAPT_ARRAY
 #define RAPT_FLAG RAPT_ARRAY
 #include "core/fields.def"
-    OWN_ARGUMENTS(NUMBERED) FIELDS
+    OWN_ARGUMENTS(NUMBERED) EACH_CAPTURED(NUMBERED, d_captured_, WRITTEN) FIELDS
 };
 
 extern const field fields[FIELDS];

@@ -105,6 +105,22 @@ void torch_free(const device_block *block);
 
 bool fields_start(PyObject *module);
 
+/* functions.c */
+
+/* What a problem's `captured`, `numbers` and `d_captured` point at. */
+typedef struct captures {
+    rapt_captured tensors[RAPT_MAX_CAPTURED];
+    rapt_tensor gradients[RAPT_MAX_CAPTURED];
+    rapt_number numbers[RAPT_MAX_NUMBERS];
+    char names[4096];
+} captures;
+
+/* An array that is not given is null. */
+bool functions_bind(const char *names, const array *const tensors[RAPT_MAX_CAPTURED],
+                    const array *const gradients[RAPT_MAX_CAPTURED], captures *c, rapt_problem *p);
+/* Writes all that a plan binds of the problem's functions. */
+void functions_describe(const rapt_problem *p, FILE *to);
+
 /* problem.c */
 
 typedef struct call {
@@ -112,7 +128,8 @@ typedef struct call {
     rapt_context context;
     place where;
     bool has_workspace;
-    PyObject *k, *v; /* borrowed; set when the call appends to them */
+    PyObject *k, *v;   /* borrowed; set when the call appends to them */
+    captures captured; /* last, since only a call with functions sets it */
 } call;
 
 bool read_integer(const char *name, PyObject *value, int64_t *integer);

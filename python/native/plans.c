@@ -6,7 +6,7 @@ enum { SETS = 128, WAYS = 4, ALIGNMENT_THAT_MATTERS = 64 };
 
 typedef struct plan_key {
     rapt_problem problem;
-    uint64_t pass, v_is_k;
+    uint64_t pass, v_is_k, functions; /* the last is a hash, to spread their plans over the sets */
 } plan_key;
 
 typedef struct entry {
@@ -36,6 +36,7 @@ static void make_key(const rapt_problem *problem, rapt_pass pass, plan_key *key)
 #define RAPT_TENSOR(id, member, ...)                                                               \
     keep_alignment(key, offsetof(rapt_problem, member.data), ALIGNMENT_THAT_MATTERS);
 #define RAPT_ARRAY(member, ...) keep_alignment(key, offsetof(rapt_problem, member), 1);
+#define RAPT_HOST_POINTER(member, ...) keep_alignment(key, offsetof(rapt_problem, member), 1);
 #include "core/fields.def"
     key->problem.dropout_seed = key->problem.dropout_offset = 0;
     key->problem.shared_prefix = problem->shared_prefix != 0;
@@ -106,13 +107,14 @@ static bool matches(const entry *e, const plan_key *key, const char *overrides) 
     return e && memcmp(&e->key, key, sizeof *key) == 0 && strcmp(e->overrides, overrides) == 0;
 }
 
-cached_plan *plan_acquire(const rapt_problem *problem, rapt_pass pass) {
+/* `overrides` has whatever text tells this plan from others with the same key. */
+static cached_plan *acquire(const rapt_problem *problem, rapt_pass pass, const char *overrides,
+                            uint64_t functions) {
     /* A model's layers make the same call one after another, which then needs no hash. */
     static entry **latest = cache[0];
-    const char *overrides = problem->kernels ? problem->kernels : getenv("RAPT_KERNELS");
-    if (!overrides) overrides = "";
     plan_key key;
     make_key(problem, pass, &key);
+    key.functions = functions;
     if (matches(*latest, &key, overrides)) {
         (*latest)->references++;
         return &(*latest)->shared;
@@ -132,6 +134,23 @@ cached_plan *plan_acquire(const rapt_problem *problem, rapt_pass pass) {
     e->references++;
     plan_release((cached_plan *)move_to_front(set, WAYS - 1, e));
     return &e->shared;
+}
+
+cached_plan *plan_acquire(const rapt_problem *problem, rapt_pass pass) {
+    const char *overrides = problem->kernels ? problem->kernels : getenv("RAPT_KERNELS");
+    if (!overrides) overrides = "";
+    if (!problem->score_mod && !problem->mask_mod) return acquire(problem, pass, overrides, 0);
+    char *text = NULL;
+    size_t size = 0;
+    FILE *stream = open_memstream(&text, &size);
+    if (!stream) return (cached_plan *)PyErr_NoMemory();
+    fprintf(stream, "%zu:%s", strlen(overrides), overrides);
+    functions_describe(problem, stream);
+    PyObject *bytes = fclose(stream) ? PyErr_NoMemory() : PyBytes_FromString(text);
+    cached_plan *plan = bytes ? acquire(problem, pass, text, (uint64_t)PyObject_Hash(bytes)) : NULL;
+    Py_XDECREF(bytes);
+    free(text);
+    return plan;
 }
 
 void plans_clear(void) {

@@ -92,12 +92,24 @@ static bool bind_align(rapt_problem *p, PyObject *value) {
     return true;
 }
 
-static bool bind_kernels(rapt_problem *p, PyObject *value) {
-    if (!PyUnicode_Check(value)) return fail_type("kernels", "a str", value);
+static bool read_text(const char *name, PyObject *value, const char **text) {
+    if (!PyUnicode_Check(value)) return fail_type(name, "a str", value);
     Py_ssize_t length = 0;
-    p->kernels = PyUnicode_AsUTF8AndSize(value, &length);
-    return p->kernels && (strlen(p->kernels) == (size_t)length ||
-                          fail(PyExc_ValueError, "kernels holds a null character"));
+    *text = PyUnicode_AsUTF8AndSize(value, &length);
+    return *text && (strlen(*text) == (size_t)length ||
+                     fail(PyExc_ValueError, "%s holds a null character", name));
+}
+
+static bool bind_captured(builder *b) {
+    const char *names = "";
+    PyObject *given = b->value[ARG_captured_names];
+    if (given && !read_text("captured_names", given, &names)) return false;
+    const array *tensors[RAPT_MAX_CAPTURED], *gradients[RAPT_MAX_CAPTURED];
+    for (int i = 0; i < RAPT_MAX_CAPTURED; i++) {
+        tensors[i] = b->value[ARG_captured_0 + i] ? &b->array[ARG_captured_0 + i] : NULL;
+        gradients[i] = b->value[ARG_d_captured_0 + i] ? &b->array[ARG_d_captured_0 + i] : NULL;
+    }
+    return functions_bind(names, tensors, gradients, &b->call->captured, &b->call->problem);
 }
 
 static bool bind_real(builder *b, const field *f, PyObject *value) {
@@ -277,8 +289,12 @@ static bool bind_field(builder *b, int index) {
         return bind_align(p, value);
     case WINDOW:
         return bind_window(p, value);
-    case KERNELS:
-        return bind_kernels(p, value);
+    case TEXT:
+        return read_text(f->name, value, (const char **)member(b, f->offset));
+    case NAMES:
+        return bind_captured(b);
+    case CAPTURED:
+        return b->value[ARG_captured_names] || bind_captured(b);
     default:
         return true; /* it has shaped the other arguments */
     }
@@ -441,7 +457,7 @@ bool problem_build(rapt_pass pass, PyObject *const *arguments, call *c) {
     b.pass = pass;
     b.heads_first = false;
     memset((void *)b.value, 0, sizeof b.value);
-    memset(c, 0, sizeof *c);
+    memset(c, 0, offsetof(call, captured));
     c->problem.struct_size = sizeof c->problem;
     c->context.struct_size = sizeof c->context;
 

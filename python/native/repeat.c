@@ -47,7 +47,9 @@ static bool read_inputs(PyObject *const *arguments, place *where, array *inputs)
 
 void repeat_keep(PyObject *const *arguments, const call *c, PyObject *out) {
     PyObject *value;
-    if (c->problem.kernels) return; /* it points into the caller's string */
+    const rapt_problem *p = &c->problem;
+    if (p->kernels || p->score_mod || p->mask_mod)
+        return; /* they point into the caller's strings */
     for (Py_ssize_t at = 0; PyDict_Next(arguments[3], &at, NULL, &value);) {
         if (!is_plain(value)) return;
     }
@@ -66,7 +68,7 @@ void repeat_keep(PyObject *const *arguments, const call *c, PyObject *out) {
     Py_XDECREF(last.out);
     last.options = options;
     last.out = recipe;
-    last.call = *c;
+    memcpy(&last.call, c, offsetof(call, captured));
     memcpy(last.inputs, inputs, sizeof inputs);
 }
 
@@ -77,7 +79,7 @@ PyObject *repeat_build(PyObject *const *arguments, call *c) {
     for (int n = 0; n < INPUTS; n++) {
         if (!same_layout(&inputs[n], &last.inputs[n])) return NULL;
     }
-    *c = last.call;
+    memcpy(c, &last.call, offsetof(call, captured));
     if (where.device != c->where.device || where.index != c->where.index) return NULL;
     c->problem.device = device_of(&where);
 

@@ -9,6 +9,7 @@ from types import ModuleType
 from rapt._api import (
     attention,
     backward,
+    flex_attention,
     forward,
     merge,
     plan_backward,
@@ -32,6 +33,7 @@ __all__ = [
     "attention",
     "backward",
     "devices",
+    "flex_attention",
     "forward",
     "load_pack",
     "merge",

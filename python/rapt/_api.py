@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import rapt
-from rapt import _buffers, _native, _sdpa
+from rapt import _buffers, _functions, _native, _sdpa
 from rapt._types import Array, Forward, Gradients, Named, Plan
 
 
@@ -37,6 +37,7 @@ def attention(
     masks      causal, align, window, chunk, mask, block_mask, block_size, draft_mask
     scores     scale, softcap, bias, alibi_slopes, sinks, qv, q_descale, k_descale, v_descale,
                k_token_descale, v_token_descale
+    functions  score_mod, mask_mod, captured
     dropout    dropout, seed, offset, first_batch, first_head
     sequences  q_ or k_ with offsets, starts, lengths, length_sums, position or positions;
                max_q_length, max_k_length
@@ -52,7 +53,46 @@ def attention(
         extras += ("probs",)
     if return_dropout_mask:
         extras += ("dropout_mask",)
-    return _calls_for("q", q).attention(q, k, v, extras, options)
+    calls = _calls_for("q", q)
+    if _functions.has_any(options):
+        return calls.attention_with_functions(q, k, v, extras, options)
+    return calls.attention(q, k, v, extras, options)
+
+
+def flex_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    score_mod: Any = None,
+    block_mask: Any = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Any = None,
+    *,
+    return_aux: Any = None,
+) -> Any:
+    """Compute PyTorch's function of the same name, on (batch, heads, tokens, dim) tensors.
+
+    It needs no torch.compile. docs/functions.md says what `score_mod` and `mask_mod` may do.
+    """
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if not hasattr(x, "requires_grad"):
+            raise TypeError(f"{name} must be a PyTorch tensor, not {type(x).__name__}")
+    from rapt.torch import _flex
+
+    return _flex.attend(
+        query,
+        key,
+        value,
+        score_mod,
+        block_mask,
+        scale,
+        enable_gqa,
+        return_lse,
+        kernel_options,
+        return_aux,
+    )
 
 
 def scaled_dot_product_attention(
@@ -105,7 +145,7 @@ def forward(
         "dropout_state": _buffers.may_drop(options) if dropout_state is None else dropout_state,
         "workspace": workspace,
     }
-    results = _calls_for("q", q).forward(q, k, v, requests, options)
+    results = _calls_for("q", q).forward(q, k, v, requests, _functions.expanded(q, options))
     return Forward(*[results.get(name) for name in Forward._fields])
 
 
@@ -125,6 +165,7 @@ def backward(
     d_v: Array = True,
     d_bias: Array = None,
     d_sinks: Array = None,
+    d_captured: Any = None,
     grad_dtype: Any = None,
     workspace: Array = None,
     **options: Any,
@@ -132,7 +173,9 @@ def backward(
     """Run the backward pass, given forward's options, its `out` and its `stats` or `lse`.
 
     Each gradient is True to have it allocated, an array to overwrite, or None to leave it out.
+    `d_captured` has an array to overwrite for each captured tensor whose gradient is wanted.
     """
+    options = _functions.expanded(q, options)
     requests = {
         "d_out": d_out,
         "out": out,
@@ -145,6 +188,7 @@ def backward(
         "d_v": d_v,
         "d_bias": d_bias,
         "d_sinks": d_sinks,
+        **_functions.gradient_requests(d_captured, options),
         "workspace": workspace,
     }
     results = _calls_for("q", q).backward(q, k, v, requests, options, grad_dtype)
@@ -159,6 +203,7 @@ def _take_requests(function: Any, arguments: Named) -> Named:
 def plan_forward(q: Array, k: Array, v: Array, **arguments: Any) -> Plan:
     """Compile what `forward` needs for these arguments, and run nothing."""
     requests = _take_requests(forward, arguments)
+    arguments = _functions.expanded(q, arguments)
     if requests["dropout_state"] is None:
         requests["dropout_state"] = bool(arguments.get("dropout"))
     buffers = _buffers.for_forward(_calls_for("q", q).library, q, k, v, requests, arguments)
@@ -170,6 +215,8 @@ def plan_backward(d_out: Array, q: Array, k: Array, v: Array, out: Array, **argu
     calls = _calls_for("q", q)
     requests = {"d_out": d_out, "out": out, **_take_requests(backward, arguments)}
     dtype = requests.pop("grad_dtype")
+    arguments = _functions.expanded(q, arguments)
+    requests |= _functions.gradient_requests(requests.pop("d_captured"), arguments)
     buffers = _buffers.for_backward(calls.library, q, k, v, requests, arguments, dtype)
     return Plan(*_native.plan(True, q, k, v, buffers, calls.backward_options(arguments)))
 

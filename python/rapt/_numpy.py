@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rapt import _buffers, _native
+from rapt import _buffers, _functions, _native
 from rapt._types import Array, Named
 
 
@@ -57,6 +57,12 @@ def attention(q: Array, k: Array, v: Array, extras: tuple[str, ...], options: Na
     names = ("out", *extras)
     results = forward(q, k, v, dict.fromkeys(names, True), options)
     return tuple(results[name] for name in names) if extras else results["out"]
+
+
+def attention_with_functions(
+    q: Array, k: Array, v: Array, extras: tuple[str, ...], options: Named
+) -> Any:
+    return attention(q, k, v, extras, _functions.expanded(q, options))
 
 
 def merge(outs: Array, lses: Array, out: Array, lse: Array, dtype: Any) -> tuple[Array, Array]:

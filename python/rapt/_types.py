@@ -47,3 +47,4 @@ class Fault(enum.IntFlag):
     LENGTH = 2
     PAGE = 4
     ROTARY = 8
+    READ = 16

@@ -1,5 +1,6 @@
 /* The public entry points: each validates its arguments, then calls the device's back end. */
 #include "core/backend.h"
+#include "core/function/functions.h"
 #include "core/validate.h"
 
 #include <inttypes.h>
@@ -31,8 +32,10 @@ rapt_status rapt_plan_create(const rapt_problem *problem, rapt_pass pass, rapt_p
     made->problem = checked;
     made->pass = pass;
     made->backend = backend_of(checked.device);
-    rapt_status status = made->backend->plan(made, &settings);
+    rapt_status status = rapt_functions_make(&made->problem);
+    if (status == RAPT_OK) status = made->backend->plan(made, &settings);
     if (status != RAPT_OK) {
+        rapt_functions_free(&made->problem);
         free(made);
         return status;
     }
@@ -48,6 +51,7 @@ rapt_status rapt_plan_create(const rapt_problem *problem, rapt_pass pass, rapt_p
 void rapt_plan_destroy(rapt_plan *plan) {
     if (!plan) return;
     plan->backend->destroy(plan);
+    rapt_functions_free(&plan->problem);
     free(plan);
 }
 
@@ -85,6 +89,8 @@ rapt_status rapt_run(const rapt_plan *plan, const rapt_problem *problem,
     rapt_context lent;
     RAPT_TRY(rapt_problem_read(problem, plan->pass, RAPT_RUNNING, &checked));
     RAPT_TRY(rapt_problem_fits(&plan->problem, &checked));
+    rapt_functions functions;
+    RAPT_TRY(rapt_functions_bind(&plan->problem, &checked, &functions));
     RAPT_TRY(read_context(context, rapt_plan_workspace(plan), &lent));
     if (checked.flags & RAPT_CHECK_INDICES) RAPT_TRY(rapt_indices_check(&checked));
     return plan->backend->run(plan, &checked, &lent);

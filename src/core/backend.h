@@ -10,7 +10,7 @@
 #define RAPT_WORKSPACE_ALIGNMENT 256
 
 struct rapt_plan {
-    rapt_problem problem; /* its pointers only say what was given; never follow them */
+    rapt_problem problem; /* but for `functions`, its pointers only say what was given */
     rapt_pass pass;
     const struct rapt_backend *backend;
 

@@ -52,6 +52,8 @@ rapt_status rapt_fields_check(const rapt_problem *p, rapt_pass pass) {
 #define RAPT_ARRAY(member, keyword, words, forward, backward, plan, feature)                       \
     USE(#member, p->member, forward, backward, feature)                                            \
     if (p->member) RAPT_TRY(check_alignment(#member, p->member, sizeof *p->member));
+#define RAPT_HOST_POINTER(member, forward, backward, feature)                                      \
+    USE(#member, p->member, forward, backward, feature)
 #define RAPT_REAL(member, flag, plan, feature) USE(#member, p->member != 0.0f, READ, READ, feature)
 #define RAPT_INTEGER(member, keyword, least, most, plan, feature)                                  \
     RAPT_IN_RANGE(member, least, most);                                                            \
@@ -91,6 +93,7 @@ rapt_status rapt_problem_fits(const rapt_problem *planned, const rapt_problem *p
 #define RAPT_ARRAY(member, keyword, words, forward, backward, plan, feature) FITS(member, plan)
 #define RAPT_REAL(member, flag, plan, feature)                                                     \
     RAPT_TRY(check_fit(#member, plan, p->member != 0.0f, planned->member != 0.0f));
+#define RAPT_HOST_POINTER(member, ...) FITS(member, SAME_USE)
 #define RAPT_INTEGER(member, keyword, least, most, plan, feature) FITS(member, plan)
 #define RAPT_DERIVED_INTEGER RAPT_INTEGER
 #include "core/fields.def"

@@ -2,6 +2,7 @@
  * result or the cache. An entry that no query sees and no append writes may hold anything. */
 #include "core/validate.h"
 
+#include "core/function/functions.h"
 #include "rules/score.h"
 
 #include <inttypes.h>
@@ -69,7 +70,8 @@ static bool is_seen(const rapt_problem *p, int b, int first, int end) {
         rapt_interval seen = rapt_band_row(&band, row);
         for (int column = rapt_max(first, seen.begin); column < rapt_min(end, seen.end); column++) {
             for (int head = 0; head < p->heads_q; head++) {
-                if (rapt_masks_keep(p, b, head, queries.start + row, keys.start + column))
+                if (rapt_masks_keep(p, b, head, queries.start + row, keys.start + column) &&
+                    rapt_mask_mod_keeps(p, rapt_point_of(&band, b, head, row, column)))
                     return true;
             }
         }

@@ -1,6 +1,7 @@
 /* The rules that tie a problem's fields together, and the filling in of its defaults. */
 #include "core/validate.h"
 
+#include "core/function/functions.h"
 #include "core/tensors.h"
 #include "rules/number.h"
 
@@ -236,8 +237,9 @@ static rapt_status check_backward(const rapt_problem *p) {
     RAPT_REQUIRE(!rapt_is_fp8(p->q.type) && !rapt_is_fp8(p->k.type),
                  "q or k is fp8, but only the forward pass takes fp8");
     RAPT_REQUIRE(p->stats.type || p->lse.type, "backward needs the stats or lse of forward");
-    RAPT_REQUIRE(p->d_q.type || p->d_k.type || p->d_v.type || p->d_bias.type || p->d_sinks.type,
-                 "backward needs at least one of d_q, d_k, d_v, d_bias and d_sinks");
+    RAPT_REQUIRE(p->d_q.type || p->d_k.type || p->d_v.type || p->d_bias.type || p->d_sinks.type ||
+                     p->d_captured,
+                 "backward needs at least one of d_q, d_k, d_v, d_bias, d_sinks and d_captured");
     NEEDS(d_bias.type, bias.type);
     NEEDS(d_sinks.type, sinks.type);
     return RAPT_OK;
@@ -262,6 +264,7 @@ rapt_status rapt_problem_read(const rapt_problem *given, rapt_pass pass, rapt_st
     RAPT_TRY(check_dropout(p));
     RAPT_TRY(check_cache(p));
     RAPT_TRY(check_append(p));
+    RAPT_TRY(rapt_captured_check(p, stage));
     RAPT_TRY(rapt_tensors_check(p, pass, stage));
     return stage == RAPT_PLANNING ? check_planned_lengths(p) : check_default_sizes(given, p);
 }

@@ -4,8 +4,9 @@ include(CheckSymbolExists)
 # Products are fused only where the source says so: invariant mode needs one order of arithmetic.
 set(arithmetic -ffp-contract=off -fno-math-errno)
 
-add_library(rapt_cpu OBJECT append.c backend.c backward.c block.c decode.c families.c fill.c
-            forward.c merge.c store.c pool.c schedule.c side_gradients.c team.c tile.c)
+add_library(rapt_cpu OBJECT append.c backend.c backward.c block.c captured_gradient.c decode.c
+            families.c fill.c forward.c functions.c merge.c store.c pool.c schedule.c
+            side_gradients.c strips.c team.c tile.c)
 target_compile_options(rapt_cpu PRIVATE ${arithmetic})
 if(RAPT_SANITIZE MATCHES address)
   set_property(SOURCE team.c PROPERTY COMPILE_DEFINITIONS RAPT_GUARD_SCRATCH)
@@ -14,7 +15,11 @@ rapt_add_objects(rapt_cpu)
 
 # Compiles the microkernels over one header, as the object library rapt_cpu_<set>.
 function(rapt_cpu_kernels set header)
-  add_library(rapt_cpu_${set} OBJECT ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernels.c)
+  add_library(rapt_cpu_${set} OBJECT ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernels.c
+                                     ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/operations.c)
+  # Either would keep these loops scalar.
+  set_property(SOURCE ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/operations.c
+               PROPERTY COMPILE_OPTIONS -fno-math-errno -fno-trapping-math)
   target_compile_definitions(rapt_cpu_${set} PRIVATE RAPT_SET=${set} RAPT_SIMD="${header}")
   target_compile_options(rapt_cpu_${set} PRIVATE -ffp-contract=off ${ARGN})
   if(RAPT_SANITIZE)

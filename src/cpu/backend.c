@@ -2,6 +2,7 @@
 #include "core/backend.h"
 #include "core/features.h"
 #include "cpu/families.h"
+#include "cpu/functions.h"
 #include "cpu/passes.h"
 #include "cpu/pool.h"
 #include "cpu/schedule.h"
@@ -110,6 +111,7 @@ static size_t lay_out_workspace(const rapt_problem *p, rapt_pass pass, rapt_cpu_
     int64_t rows = rapt_batch_entries(p, &p->queries) * p->len_q * p->heads_q;
     bool d_q_waits = p->d_q.type && p->len_k > cpu->stripe_keys;
     cpu->d_q_at = rapt_reserve(&total, d_q_waits ? sizeof(float) * rows * cpu->qk.columns : 0);
+    cpu->captured_at = rapt_reserve(&total, rapt_captured_gradient_bytes(p, cpu));
     return total;
 }
 
@@ -136,7 +138,7 @@ rapt_features rapt_cpu_takes(rapt_pass pass) {
                          RAPT_FEATURE(INVARIANT) | RAPT_FEATURE(ANY_LAYOUT);
     if (pass == RAPT_BACKWARD)
         return both | RAPT_FEATURE(WIDE_D_OUT) | RAPT_FEATURE(D_LSE) | RAPT_FEATURE(D_BIAS) |
-               RAPT_FEATURE(D_SINKS);
+               RAPT_FEATURE(D_SINKS) | RAPT_FEATURE(D_CAPTURED);
     return both | RAPT_FEATURE(FP8) | RAPT_FEATURE(FP8_FNUZ) | RAPT_FEATURE(FP8_CACHE) |
            RAPT_FEATURE(DESCALE) | RAPT_FEATURE(TOKEN_DESCALE) | RAPT_FEATURE(FAST_ACCUMULATE) |
            RAPT_FEATURE(QV) | RAPT_FEATURE(DRAFT_MASK) | RAPT_FEATURE(PAGES) |
@@ -177,6 +179,7 @@ static void cpu_destroy(rapt_plan *plan) {
 static rapt_status cpu_run(const rapt_plan *plan, const rapt_problem *problem,
                            const rapt_context *context) {
     rapt_cpu_run run = {problem, plan->state, context, plan->pass};
+    RAPT_TRY(rapt_cpu_check_reads(&run));
     (plan->pass == RAPT_FORWARD ? rapt_cpu_forward : rapt_cpu_backward)(&run);
     return RAPT_OK;
 }

@@ -3,6 +3,7 @@
  * A task owns its rows of dQ. It sums dK and dV for one stripe of keys at a time, in memory of its
  * own; the parts' sums are then added in a fixed order. So no two threads add to one place, and the
  * memory for it does not grow with the lengths. */
+#include "cpu/functions.h"
 #include "cpu/passes.h"
 #include "cpu/schedule.h"
 #include "cpu/tile.h"
@@ -174,9 +175,10 @@ static void differentiate_block(rapt_worker *w, const rapt_cpu_run *run, const s
     rapt_interval columns = rapt_overlap(seen, s->columns);
     int tiles = rapt_block_tiles(w);
     rapt_backward_wish(w);
-    for (int column = columns.begin; column < columns.end; rapt_forget_wishes(w)) {
+    for (int column = rapt_next_shown(w, columns.begin, columns.end); column < columns.end;
+         rapt_forget_wishes(w)) {
         rapt_key_tile keys = rapt_key_tile_at(w, columns, column);
-        column = keys.columns.end;
+        column = rapt_next_shown(w, keys.columns.end, columns.end);
         for (int index = 0; index < tiles; index++) {
             rapt_tile tile;
             if (!rapt_tile_open(w, index, &keys, &tile)) continue;
@@ -195,6 +197,12 @@ static void differentiate_block(rapt_worker *w, const rapt_cpu_run *run, const s
     bool blind = seen.end <= seen.begin;
     if (p->d_q.type)
         hand_in_d_q(w, run, blind || columns.begin == seen.begin, blind || columns.end == seen.end);
+}
+
+/* The first stripe also writes the zeros of blocks that see nothing. */
+static bool has_work(rapt_interval seen, const stripe *s) {
+    rapt_interval here = rapt_overlap(seen, s->columns);
+    return here.begin < here.end || (seen.end <= seen.begin && !s->columns.begin);
 }
 
 /* Parts take blocks in a zigzag, which balances a causal mask. */
@@ -216,10 +224,10 @@ static void differentiate_stripe(rapt_worker *w, const job *j, rapt_assignment m
         int first_row = (int)(first / group);
         rapt_interval seen =
             rapt_band_any(&band, first_row, (int)((first + count - 1) / group) - first_row + 1);
-        rapt_interval here = rapt_overlap(seen, s->columns);
-        /* The first stripe also writes the zeros of blocks that see nothing. */
-        if (here.end <= here.begin && (seen.begin < seen.end || s->columns.begin)) continue;
+        if (!has_work(seen, s)) continue;
         rapt_block_open(w, mine.batch, (int)mine.unit * group, group, first, count);
+        rapt_trim_columns(w);
+        if (!has_work(w->block->columns, s)) continue;
         differentiate_block(w, j->schedule.run, s);
     }
 }
@@ -315,6 +323,7 @@ void rapt_cpu_backward(const rapt_cpu_run *run) {
     rapt_schedule *s = &j.schedule;
     if (p->d_sinks.type) rapt_cpu_sink_gradient(run);
     if (p->d_bias.type) rapt_cpu_bias_gradient(run, s->work);
+    if (p->d_captured) rapt_cpu_captured_gradient(run, s->work);
     if (!p->d_q.type && !p->d_k.type && !p->d_v.type) return;
 
     for (int b = 0; b < p->batch; b++) describe_sequence(s, b, &s->shares[b]);

@@ -1,6 +1,7 @@
 /* Forward for a few query rows, which could not fill a tile's lanes nor repay staging. A block
  * holds several KV heads and visits them a few keys at a time, so that it streams through a
  * token-major cache as well as a head-major one. */
+#include "cpu/functions.h"
 #include "cpu/passes.h"
 #include "cpu/tile.h"
 
@@ -119,13 +120,30 @@ static void descale_rows(const rapt_worker *w, const rapt_tensor *t, rapt_interv
     }
 }
 
-static void soften_rows(rapt_worker *w, rapt_interval columns, bool has_addend) {
+/* What the masks do to a step. */
+typedef struct coverage {
+    rapt_coverage by_tensors, by_function;
+} coverage;
+
+static void soften_rows(rapt_worker *w, rapt_interval columns, coverage shown) {
+    bool has_addend = shown.by_tensors == RAPT_SOME || w->problem->bias.type;
     rapt_lanes *lanes = &w->block->lanes;
     int count = columns.end - columns.begin;
     int padded = rapt_round_up(count, w->kernels->lanes);
     for (int lane = 0; lane < w->block->count; lane++) {
         float scale = score_row(w, lane, columns, has_addend);
         float *scores = rapt_matrix_at(w->decode.scores, lane, 0).at;
+        if (w->problem->functions) {
+            rapt_tile row = {lanes,
+                             lane,
+                             1,
+                             columns.begin,
+                             count,
+                             .pitch = 1,
+                             .scores = scores,
+                             .partial = shown.by_function == RAPT_SOME};
+            rapt_apply_functions(w, &row, 1);
+        }
         int begin = rapt_clamp(lanes->begin[lane] - columns.begin, 0, count);
         int end = rapt_clamp(lanes->end[lane] - columns.begin, 0, count);
         for (int i = 0; i < begin; i++) scores[i] = -RAPT_INFINITY;
@@ -136,12 +154,13 @@ static void soften_rows(rapt_worker *w, rapt_interval columns, bool has_addend) 
 }
 
 /* The next step from `column` on that the masks do not hide; empty at the end. */
-static rapt_interval next_step(const rapt_worker *w, int column, int end, rapt_coverage *coverage) {
+static rapt_interval next_step(const rapt_worker *w, int column, int end, coverage *shown) {
     rapt_interval step = {column, column};
-    while (step.end < end) {
+    while ((step.end = rapt_next_shown(w, step.end, end)) < end) {
         step = (rapt_interval){step.end, rapt_min(step.end + RAPT_DECODE_KEYS, end)};
-        *coverage = rapt_masks_cover(w, 0, w->block->count, step);
-        if (*coverage != RAPT_NONE) return step;
+        shown->by_tensors = rapt_masks_cover(w, 0, w->block->count, step);
+        shown->by_function = rapt_function_covers(w, 0, w->block->count, step);
+        if (shown->by_tensors != RAPT_NONE && shown->by_function != RAPT_NONE) return step;
     }
     return (rapt_interval){end, end};
 }
@@ -158,8 +177,8 @@ rapt_matrix rapt_decode_block(rapt_worker *w, rapt_interval columns) {
     }
     memset(w->decode.out.at, 0, sizeof(float) * block->count * w->decode.out.pitch);
 
-    rapt_coverage coverage = RAPT_ALL;
-    rapt_interval step = next_step(w, columns.begin, columns.end, &coverage);
+    coverage shown = {RAPT_ALL, RAPT_ALL};
+    rapt_interval step = next_step(w, columns.begin, columns.end, &shown);
     cache_rows keys = find_rows(w, false, step, 0);
     while (step.begin < step.end) {
         cache_rows values = find_rows(w, true, step, 1);
@@ -169,9 +188,9 @@ rapt_matrix rapt_decode_block(rapt_worker *w, rapt_interval columns) {
             sweep(w, &values, &values, w->decode.latents, w->decode.latent_scores, false);
             descale_rows(w, &p->v_token_descale, step, w->decode.latent_scores);
         }
-        soften_rows(w, step, coverage == RAPT_SOME || p->bias.type);
+        soften_rows(w, step, shown);
         descale_rows(w, &p->v_token_descale, step, w->decode.scores);
-        step = next_step(w, step.end, columns.end, &coverage);
+        step = next_step(w, step.end, columns.end, &shown);
         keys = find_rows(w, false, step, 0);
         sweep(w, &values, &keys, w->decode.out, w->decode.scores, true);
     }

@@ -105,9 +105,10 @@ static void attend_by_tiles(rapt_worker *w, rapt_interval columns) {
     const rapt_width *v = &w->plan->v;
     int tiles = rapt_block_tiles(w);
     for (int index = 1; index < tiles; index++) rapt_wish_rows(w, index, &p->q, w->plan->qk.dim);
-    for (int column = columns.begin; column < columns.end; rapt_forget_wishes(w)) {
+    for (int column = rapt_next_shown(w, columns.begin, columns.end); column < columns.end;
+         rapt_forget_wishes(w)) {
         rapt_key_tile keys = rapt_key_tile_at(w, columns, column);
-        column = keys.columns.end;
+        column = rapt_next_shown(w, keys.columns.end, columns.end);
         for (int index = 0; index < tiles; index++) {
             rapt_tile tile;
             if (!rapt_tile_open(w, index, &keys, &tile)) continue;

@@ -16,6 +16,8 @@
 #define TABLE_OF(set) rapt_kernels_##set
 #define TABLE(set) TABLE_OF(set)
 
+extern const rapt_loops RAPT_LOOPS(RAPT_SET);
+
 const rapt_kernels TABLE(RAPT_SET) = {
     .name = TEXT(RAPT_SET),
     .lanes = LANES,
@@ -42,4 +44,5 @@ const rapt_kernels TABLE(RAPT_SET) = {
     .chunk_scores = chunk_scores,
     .chunk_values = chunk_values,
     .row_softmax = row_softmax,
+    .loops = &RAPT_LOOPS(RAPT_SET),
 };

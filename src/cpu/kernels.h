@@ -9,6 +9,7 @@
 #ifndef RAPT_CPU_KERNELS_H
 #define RAPT_CPU_KERNELS_H
 
+#include "cpu/operations.h"
 #include "rules/dropout.h"
 #include "rules/score.h"
 
@@ -70,6 +71,8 @@ typedef struct rapt_tile {
     float *addend;     /* the bias, or -inf where a mask hides the score */
     float *derivative; /* of the scores */
     float *kept;       /* what multiplies a weight after the sum: dropout's and V's factors */
+    float *given;      /* gets what score_mod is given */
+    bool partial;      /* mask_mod may hide some of it */
 } rapt_tile;
 
 /* A few query rows against up to RAPT_CPU_CHUNK rows of a cache, read where they lie: `offset`
@@ -128,6 +131,8 @@ typedef struct rapt_kernels {
     void (*chunk_values)(rapt_matrix out, rapt_matrix weights, const rapt_chunk *values);
     void (*row_softmax)(float *scores, int keys, float scale, float *reference, float *sum,
                         float *out, int dim);
+
+    const rapt_loops *loops;
 } rapt_kernels;
 
 RAPT_INLINE int rapt_round_up(int x, int step) {

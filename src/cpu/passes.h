@@ -2,7 +2,7 @@
 #ifndef RAPT_CPU_PASSES_H
 #define RAPT_CPU_PASSES_H
 
-#include "cpu/team.h"
+#include "cpu/block.h"
 
 /* forward.c and backward.c. The capacity is the floats of partial sums that `threads` may need. */
 void rapt_cpu_forward(const rapt_cpu_run *run);
@@ -21,7 +21,8 @@ int rapt_decode_most_rows(const rapt_problem *p);
 /* Runs the open block, of whole KV heads, over these columns. Returns its rows' sums. */
 rapt_matrix rapt_decode_block(rapt_worker *w, rapt_interval columns);
 
-/* side_gradients.c */
+/* side_gradients.c. The first leaves an open tile's P in its scores, and dS in second_scores. */
+void rapt_score_gradients(rapt_worker *w, int index, rapt_key_tile *keys, rapt_tile *tile);
 void rapt_cpu_bias_gradient(const rapt_cpu_run *run, double work);
 void rapt_cpu_sink_gradient(const rapt_cpu_run *run);
 

@@ -42,21 +42,31 @@ static rapt_matrix bias_sums(const rapt_worker *w) {
     return (rapt_matrix){w->bias_sums, rapt_pitch_for(w->plan->block_rows)};
 }
 
-static void add_tile(rapt_worker *w, const rapt_key_tile *keys, rapt_tile *tile, int count,
-                     rapt_matrix sums) {
+void rapt_score_gradients(rapt_worker *w, int index, rapt_key_tile *keys, rapt_tile *tile) {
+    if (rapt_first_visit(w->block, index)) rapt_backward_stage(w, index, false);
+    rapt_stage_keys(w, keys, NULL);
     rapt_tile_compute(w, keys, tile, rapt_dropout_gain(w->problem));
     rapt_tile_product(w, keys, tile, w->second_scores, w->values, w->seconds, &w->plan->v);
     w->kernels->probabilities(tile);
     const float *delta = tile->lanes->delta + tile->lane;
-    int first = rapt_max(0, keys->columns.begin - tile->column);
-    for (int key = first; key < rapt_min(tile->keys, keys->columns.end - tile->column); key++) {
+    int count = rapt_tile_rows(w, index);
+    for (int key = 0; key < tile->keys; key++) {
         const float *probs = tile->scores + key * tile->pitch;
         float *d_probs = w->second_scores + key * tile->pitch;
-        float *line = rapt_matrix_at(sums, tile->column + key - keys->columns.begin, tile->lane).at;
         for (int i = 0; tile->kept && i < count; i++)
             d_probs[i] *= tile->kept[key * tile->pitch + i];
         for (int i = 0; i < count; i++)
-            line[i] += rapt_score_gradient(probs[i], d_probs[i], delta[i]);
+            d_probs[i] = rapt_score_gradient(probs[i], d_probs[i], delta[i]);
+    }
+}
+
+static void add_tile(const rapt_worker *w, const rapt_key_tile *keys, const rapt_tile *tile,
+                     int count, rapt_matrix sums) {
+    int first = rapt_max(0, keys->columns.begin - tile->column);
+    for (int key = first; key < rapt_min(tile->keys, keys->columns.end - tile->column); key++) {
+        const float *d_scores = w->second_scores + key * tile->pitch;
+        float *line = rapt_matrix_at(sums, tile->column + key - keys->columns.begin, tile->lane).at;
+        for (int i = 0; i < count; i++) line[i] += d_scores[i];
     }
 }
 
@@ -81,8 +91,7 @@ static void add_score_gradients(rapt_worker *w, int batch, int head, rapt_interv
         for (int index = 0; index < rapt_block_tiles(w); index++) {
             rapt_tile tile;
             if (!rapt_tile_open(w, index, &keys, &tile)) continue;
-            if (rapt_first_visit(block, index)) rapt_backward_stage(w, index, false);
-            rapt_stage_keys(w, &keys, NULL);
+            rapt_score_gradients(w, index, &keys, &tile);
             add_tile(w, &keys, &tile, rapt_tile_rows(w, index), sums);
         }
     }

@@ -1,6 +1,7 @@
 #include "cpu/team.h"
 
 #include "cpu/pool.h"
+#include "cpu/strips.h"
 
 #include <stdatomic.h>
 
@@ -81,7 +82,11 @@ static size_t lay_out(rapt_worker *w, const rapt_problem *p, rapt_pass pass,
     w->across = take_floats(&a, backward && pack > 1, tile / pack);
     w->addend = take_floats(
         &a, p->bias.type || p->mask.type || p->block_mask.type || p->draft_mask.type, tile);
-    w->derivative = take_floats(&a, backward && RAPT_HAS_DERIVATIVE(rapt_features_of(p)), tile);
+    rapt_features steps = rapt_features_of(p);
+    if (p->score_mod && rapt_only_adds(p->functions->program)) steps &= ~RAPT_FEATURE(SCORE_MOD);
+    w->derivative = take_floats(&a, backward && RAPT_HAS_DERIVATIVE(steps), tile);
+    w->given = take_floats(&a, p->d_captured, tile);
+    w->registers = take(&a, rapt_register_bytes(p));
     w->kept = take_floats(&a, p->dropout != 0.0f || p->v_token_descale.type, tile);
     w->stripe = take_floats(&a, backward, rapt_stripe_floats(plan, plan->stripe_keys));
     w->bias_sums =

@@ -31,11 +31,12 @@ typedef struct rapt_cpu_plan {
     int workers;      /* the most threads that a run can use */
     bool all_workers; /* use them however small the problem is */
     int tile_rows, tile_keys;
-    int block_rows;  /* the most rows that share a staged tile of keys */
-    int stripe_keys; /* backward sums dK and dV for this many keys at a time */
+    int block_rows;     /* the most rows that share a staged tile of keys */
+    int stripe_keys;    /* backward sums dK and dV for this many keys at a time */
+    int captured_parts; /* each sums the captured tensors' gradients by itself */
     rapt_width qk, v;
-    size_t scratch_bytes;                              /* of one worker */
-    size_t scratch_at, shares_at, partials_at, d_q_at; /* in the workspace */
+    size_t scratch_bytes;                                           /* of one worker */
+    size_t scratch_at, shares_at, partials_at, d_q_at, captured_at; /* in the workspace */
 } rapt_cpu_plan;
 
 typedef struct rapt_cpu_run {
@@ -78,9 +79,10 @@ typedef struct rapt_worker {
     rapt_matrix keys, values;           /* [key][dim] */
     rapt_matrix turned;                 /* [dim][key]: v in forward, k in backward */
     rapt_matrix query_rows, d_out_rows; /* [lane][dim] */
-    float *scores, *second_scores, *across, *addend, *derivative, *kept;
-    float *stripe;    /* backward's dK and dV */
-    float *bias_sums; /* [key][row of the block] */
+    float *scores, *second_scores, *across, *addend, *derivative, *kept, *given;
+    uint32_t *registers; /* of cpu/strips.h */
+    float *stripe;       /* backward's dK and dV */
+    float *bias_sums;    /* [key][row of the block] */
     struct {
         rapt_matrix queries, latents, out, scores, latent_scores;
     } decode;

@@ -1,5 +1,7 @@
 #include "cpu/tile.h"
 
+#include "cpu/functions.h"
+
 #include <string.h>
 
 static unsigned bytes_cover(const uint8_t *at, int64_t step, int count) {
@@ -27,7 +29,13 @@ static rapt_coverage mask_covers(const rapt_block *block, const rapt_tensor *mas
     int last = (block->keys.start + columns.end - 1) / width;
     unsigned found = 0;
     const uint8_t *previous = NULL;
-    for (int i = lane; i < lane + count && found != RAPT_SOME; i++) {
+    /* A block's rows of one head share their elements. */
+    int step =
+        block->lanes.group == 1 && block->lanes.head[lane] == block->lanes.head[lane + count - 1]
+            ? height
+            : 1;
+    for (int i = lane; i < lane + count && found != RAPT_SOME;
+         i += step == 1 ? 1 : step - rapt_block_token(block, i) % step) {
         const uint8_t *row = rapt_element(mask, block->batch, rapt_block_token(block, i) / height,
                                           block->lanes.head[i], first);
         if (row != previous)
@@ -51,6 +59,48 @@ rapt_coverage rapt_masks_cover(const rapt_worker *w, int lane, int count, rapt_i
     if (scores != RAPT_ALL) return scores;
     rapt_interval drafts = rapt_overlap(drafts_of(w), columns);
     return drafts.begin < drafts.end ? RAPT_SOME : blocks;
+}
+
+rapt_coverage rapt_function_covers(const rapt_worker *w, int lane, int count,
+                                   rapt_interval columns) {
+    if (!w->problem->mask_mod) return RAPT_ALL;
+    rapt_bounds keeps = rapt_lanes_over(w, RAPT_KEEPS, lane, count, columns);
+    return !rapt_may_be_true(keeps) ? RAPT_NONE : rapt_may_be_false(keeps) ? RAPT_SOME : RAPT_ALL;
+}
+
+static bool is_hidden(const rapt_worker *w, rapt_interval columns) {
+    const rapt_problem *p = w->problem;
+    int count = w->block->count;
+    return mask_covers(w->block, &p->block_mask, (int)p->block_q, (int)p->block_k, 0, count,
+                       columns) == RAPT_NONE ||
+           rapt_function_covers(w, 0, count, columns) == RAPT_NONE;
+}
+
+/* Moves the beginning or the end inwards by a number of tiles that doubles while they are hidden.
+ */
+static rapt_interval without_hidden(const rapt_worker *w, rapt_interval columns, bool from_end) {
+    if (!w->problem->block_mask.type && !w->problem->mask_mod) return columns;
+    int width = w->plan->tile_keys;
+    for (int tiles = 1, growing = true; tiles && columns.begin < columns.end;) {
+        rapt_interval run = rapt_tiles_touching(columns, width);
+        if (from_end) run.begin = run.end - tiles;
+        run =
+            rapt_overlap(columns, (rapt_interval){run.begin * width, (run.begin + tiles) * width});
+        bool hidden = is_hidden(w, run);
+        if (hidden && from_end) columns.end = run.begin;
+        if (hidden && !from_end) columns.begin = run.end;
+        growing &= hidden;
+        tiles = growing ? 2 * tiles : hidden ? tiles : tiles / 2;
+    }
+    return columns;
+}
+
+int rapt_next_shown(const rapt_worker *w, int column, int end) {
+    return without_hidden(w, (rapt_interval){column, end}, false).begin;
+}
+
+void rapt_trim_columns(const rapt_worker *w) {
+    w->block->columns = without_hidden(w, without_hidden(w, w->block->columns, false), true);
 }
 
 void rapt_addend_row(const rapt_worker *w, int lane, rapt_interval columns, float *to) {
@@ -92,6 +142,8 @@ bool rapt_tile_open(rapt_worker *w, int index, const rapt_key_tile *keys, rapt_t
     rapt_interval any = {lanes->begin[lane], lanes->end[lane + count - 1]};
     any = rapt_overlap(any, keys->columns);
     if (any.end <= any.begin) return false;
+    rapt_coverage by_function = rapt_function_covers(w, lane, count, any);
+    if (by_function == RAPT_NONE) return false;
     rapt_coverage coverage = rapt_masks_cover(w, lane, count, any);
     if (coverage == RAPT_NONE) return false;
 
@@ -107,7 +159,8 @@ bool rapt_tile_open(rapt_worker *w, int index, const rapt_key_tile *keys, rapt_t
                         .latent = w->problem->qv.type ? w->second_scores : NULL,
                         .addend = coverage == RAPT_SOME || w->problem->bias.type ? w->addend : NULL,
                         .derivative = w->derivative,
-                        .kept = w->kept};
+                        .kept = w->kept,
+                        .partial = by_function == RAPT_SOME};
     return true;
 }
 
@@ -206,6 +259,7 @@ void rapt_tile_compute(rapt_worker *w, const rapt_key_tile *keys, rapt_tile *til
     rapt_scoring scoring = rapt_scoring_of(w, block->kv_head);
     tile->scale = scoring.scale;
     if (tile->addend || !rapt_scale_can_wait(&scoring)) k->score(tile, &scoring);
+    if (p->functions) rapt_apply_functions(w, tile, count);
 
     /* Keys that every row sees need no clipping. */
     int before =

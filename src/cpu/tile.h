@@ -23,6 +23,16 @@ void rapt_tile_accumulate(rapt_worker *w, const rapt_key_tile *keys, const rapt_
 typedef enum rapt_coverage { RAPT_NONE = 1, RAPT_ALL = 2, RAPT_SOME = 3 } rapt_coverage;
 rapt_coverage rapt_masks_cover(const rapt_worker *w, int lane, int count, rapt_interval columns);
 
+/* The same for mask_mod. */
+rapt_coverage rapt_function_covers(const rapt_worker *w, int lane, int count,
+                                   rapt_interval columns);
+
+/* Passes over whole tiles of keys that block_mask or mask_mod hides from all the open block's rows,
+ * in a time that grows with their logarithm. Returns the next column to visit, or `end`. */
+int rapt_next_shown(const rapt_worker *w, int column, int end);
+/* Leaves such tiles out of both ends of the open block's columns. */
+void rapt_trim_columns(const rapt_worker *w);
+
 /* A row's bias on these columns, or -inf where a mask hides the score. It pads to whole vectors. */
 void rapt_addend_row(const rapt_worker *w, int lane, rapt_interval columns, float *to);
 
@@ -31,7 +41,7 @@ RAPT_INLINE rapt_scoring rapt_scoring_of(const rapt_worker *w, int kv_head) {
     const rapt_problem *p = w->problem;
     int batch = w->block->batch;
     rapt_scoring how = {p,     w->plan->features,    p->scale, p->scale,
-                        batch, w->block->band.shift, false};
+                        batch, w->block->band.shift, false,    w->block->band.origin};
     if (rapt_is_fp8(p->k.type)) {
         how.scale = rapt_score_scale(p, batch, kv_head);
         how.latent_scale = rapt_latent_scale(p, batch, kv_head);

@@ -1,4 +1,5 @@
 /* The GPU back end: a plan selects kernels and loads them, and a run launches them. */
+#include "core/function/functions.h"
 #include "core/validate.h"
 #include "gpu/base/architectures.h"
 #include "gpu/jit/kernels.h"
@@ -144,6 +145,7 @@ static rapt_status run(const rapt_plan *plan, const rapt_problem *problem,
     const gpu_plan *state = plan->state;
     const rapt_selection *s = &state->selection;
     void *main_space = space_at(s, context, 0), *side_space = space_at(s, context, s->side_offset);
+    if (problem->d_captured) rapt_side_bind_sums(&s->side, side_space, problem->functions);
     rapt_problem seen = rapt_side_family_problem(&s->side, problem, side_space), rest;
     seen.splits = s->splits;
     bool has_main = rapt_side_needs_family(problem);

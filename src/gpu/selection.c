@@ -151,10 +151,11 @@ static rapt_status select_with(const rapt_target *target, const rapt_problem *pr
 }
 
 /* An entry gives way to the caller's own numbers. Invariant mode takes none: entries depend on
- * batch and lengths, and a tiling decides the order of a row's sums. */
+ * batch and lengths, and a tiling decides the order of a row's sums. No class has functions. */
 static bool may_be_tuned(const rapt_problem *problem, rapt_settings *settings) {
     int tuned = rapt_setting(settings, "tuned", -1);
-    return tuned && settings->count == (tuned != -1) && !(problem->flags & RAPT_INVARIANT);
+    return tuned && settings->count == (tuned != -1) && !(problem->flags & RAPT_INVARIANT) &&
+           !problem->functions;
 }
 
 /* A class is wide, so its settings may not suit every problem in it, or a relative's card. */

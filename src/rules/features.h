@@ -10,7 +10,8 @@
 /* Steps that rules/hook.h takes alone. A GPU kernel gets each name as a -D value. */
 #define RAPT_HOOK_ROWS(X)                                                                          \
     X(SOFTCAP, "softcap", p->softcap != 0.0f)                                                      \
-    X(ALIBI, "alibi", p->alibi_slopes.type)
+    X(ALIBI, "alibi", p->alibi_slopes.type)                                                        \
+    X(SCORE_MOD, "score_mod", p->score_mod)
 
 /* What rules/band.h and rules/sequence.h work out for every family. */
 #define RAPT_EXTENT_ROWS(X)                                                                        \
@@ -39,6 +40,7 @@
     X(BIAS, "bias", p->bias.type)                                                                  \
     X(MASK, "mask", p->mask.type)                                                                  \
     X(BLOCK_MASK, "block_mask", p->block_mask.type)                                                \
+    X(MASK_MOD, "mask_mod", p->mask_mod)                                                           \
     X(DRAFT_MASK, "draft_mask", p->draft_mask.type)                                                \
     X(SINKS, "sinks", p->sinks.type)                                                               \
     X(DROPOUT, "dropout", p->dropout != 0.0f)                                                      \
@@ -53,6 +55,7 @@
     X(D_LSE, "d_lse", p->d_lse.type)                                                               \
     X(D_BIAS, "d_bias", p->d_bias.type)                                                            \
     X(D_SINKS, "d_sinks", p->d_sinks.type)                                                         \
+    X(D_CAPTURED, "d_captured", p->d_captured)                                                     \
     X(SPLITS, "splits", p->splits > 1)                                                             \
     X(DETERMINISTIC, "deterministic", (p->flags & RAPT_DETERMINISTIC))                             \
     X(INVARIANT, "invariant", (p->flags & RAPT_INVARIANT))                                         \
@@ -70,7 +73,7 @@ enum { RAPT_FEATURE_ROWS(RAPT_ROW_NUMBER) RAPT_FEATURE_COUNT };
 #define RAPT_ROW_BIT(name, word, condition) | (rapt_features)1 << RAPT_FEATURE_NUMBER_##name
 #define RAPT_HOOK_FEATURES ((rapt_features)(0 RAPT_HOOK_ROWS(RAPT_ROW_BIT)))
 #define RAPT_EXTENT_FEATURES ((rapt_features)(0 RAPT_EXTENT_ROWS(RAPT_ROW_BIT)))
-#define RAPT_MASK_FEATURES (RAPT_FEATURE(MASK) | RAPT_FEATURE(BLOCK_MASK))
+#define RAPT_MASK_FEATURES (RAPT_FEATURE(MASK) | RAPT_FEATURE(BLOCK_MASK) | RAPT_FEATURE(MASK_MOD))
 
 /* All that can come between a scaled product q.k and its score. */
 #define RAPT_STEP_FEATURES (RAPT_HOOK_FEATURES | RAPT_FEATURE(QV) | RAPT_FEATURE(BIAS))

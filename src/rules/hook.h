@@ -1,9 +1,10 @@
 /* The steps from a product q.k to a score, in the one order that every family takes them: scale,
- * qv, softcap, bias, ALiBi. Masks come last. Most tiles need none, so a family applies them itself
- * to what the hook returns.
+ * qv, softcap, bias, ALiBi, score_mod. Masks come last. Most tiles need none, so a family applies
+ * them itself to what the hook returns.
  *
  * Include this after the arithmetic that it is to use. On a GPU that is prim/device.h, and a score
- * is a float. The CPU defines RAPT_HOOK_VECTORS and its own rapt_real, which holds many scores. */
+ * is a float. The CPU defines RAPT_HOOK_VECTORS and its own rapt_real, which holds many scores;
+ * it interprets score_mod afterwards, a strip at a time. */
 #ifndef RAPT_RULES_HOOK_H
 #define RAPT_RULES_HOOK_H
 
@@ -14,15 +15,23 @@
 #ifndef RAPT_HOOK_THRIFTY
 #define RAPT_HOOK_THRIFTY 0
 #endif
-#ifndef RAPT_HOOK_TANH
-#define RAPT_HOOK_TANH rapt_tanh
-#endif
 
 #ifndef RAPT_HOOK_VECTORS
+#include "rules/function.h"
+
 /* The steps that a variant was compiled with, qv aside. See rapt_define_steps. */
 #define RAPT_ROW_DEFINED(name, word, condition)                                                    \
     | (rapt_features)((name) != 0) << RAPT_FEATURE_NUMBER_##name
 #define RAPT_DEFINED_STEPS ((BIAS_TYPE ? RAPT_FEATURE(BIAS) : 0)RAPT_HOOK_ROWS(RAPT_ROW_DEFINED))
+
+/* Whether their derivative may differ from 1. */
+#define RAPT_DEFINES_DERIVATIVE                                                                    \
+    RAPT_HAS_DERIVATIVE(RAPT_DEFINED_STEPS & ~(RAPT_ONLY_ADDS ? RAPT_FEATURE(SCORE_MOD) : 0))
+
+/* x times a derivative, which a function may make NaN where the probability is 0. */
+RAPT_INLINE float rapt_chained(float x, float probability, float derivative) {
+    return !RAPT_ONLY_ADDS && probability == 0.0f ? 0.0f : x * derivative;
+}
 
 typedef float rapt_real;
 typedef int rapt_index;
@@ -49,6 +58,7 @@ typedef struct rapt_hook_row {
     rapt_index lead; /* the row's number less the lane's inset */
     rapt_real slope;
     float cap, cap_rate;
+    rapt_index head, number, inset;
 } rapt_hook_row;
 
 /* `derivative` is that of the score by the scaled product. dBias takes it to be 1 from the bias on.
@@ -78,7 +88,7 @@ RAPT_INLINE float rapt_hook_scale(const rapt_problem *p, rapt_features features,
 RAPT_INLINE rapt_hook_row rapt_hook_row_of(const rapt_scoring *how, rapt_index head, rapt_index row,
                                            rapt_index inset) {
     const rapt_problem *p = how->problem;
-    rapt_hook_row made = {row - inset, rapt_real_of(0.0f), p->softcap, 0.0f};
+    rapt_hook_row made = {row - inset, rapt_real_of(0.0f), p->softcap, 0.0f, head, row, inset};
     if (how->features & RAPT_FEATURE(SOFTCAP)) {
         made.cap_rate = rapt_hook_fuses(how->features) ? rapt_divide(how->scale, p->softcap)
                                                        : 1.0f / p->softcap;
@@ -129,6 +139,17 @@ RAPT_INLINE rapt_score rapt_hook(const rapt_scoring *how, const rapt_hook_row *r
         rapt_real distance = rapt_hook_distance(how, row->lead, column, offset);
         s.value = rapt_real_fma(-row->slope, rapt_real_abs(distance), s.value);
     }
+
+#ifndef RAPT_HOOK_VECTORS
+    if (has & RAPT_FEATURE(SCORE_MOD)) {
+        rapt_point at = {how->batch, row->head, row->number + how->shift + how->origin,
+                         column + row->inset + how->origin + offset};
+        rapt_modified made =
+            rapt_modify(how->problem, rapt_point_turned(at, how->transposed), s.value);
+        s.value = has & RAPT_FEATURE(BIAS) && bias == -RAPT_INFINITY ? bias : made.value;
+        s.derivative *= made.derivative;
+    }
+#endif
     return s;
 }
 

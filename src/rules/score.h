@@ -14,6 +14,7 @@ typedef struct rapt_scoring {
     int batch;
     int shift;       /* the band's */
     bool transposed; /* the band's rows are keys */
+    int origin;      /* the band's */
 } rapt_scoring;
 
 /* What multiplies q.k: the softmax scale, with fp8's descales. */
@@ -29,12 +30,20 @@ RAPT_INLINE float rapt_latent_scale(const rapt_problem *p, int batch, int kv_hea
 }
 
 /* Accurate near zero too, where a large cap magnifies any absolute error. */
-RAPT_INLINE float rapt_tanh(float x) {
+RAPT_INLINE float rapt_tanh_given(float x, float exp_of_twice) {
     float square = x * x;
     float series = -17.0f / 315.0f + square * (62.0f / 2835.0f);
     series = x + x * square * (-1.0f / 3.0f + square * (2.0f / 15.0f + square * series));
-    return square < 0.09f ? series
-                          : 1.0f - rapt_divide(2.0f, rapt_exp2(2.0f * RAPT_LOG2E * x) + 1.0f);
+    return square < 0.09f ? series : 1.0f - rapt_divide(2.0f, exp_of_twice + 1.0f);
+}
+
+RAPT_INLINE float rapt_tanh(float x) {
+    return rapt_tanh_given(x, rapt_exp2(2.0f * RAPT_LOG2E * x));
+}
+
+/* Whether anything but the band and the drafts can hide a score. */
+RAPT_INLINE bool rapt_is_masked(const rapt_problem *p) {
+    return p->mask.type || p->block_mask.type || p->mask_mod;
 }
 
 /* Whether each mask, which must be given, keeps a score. Tokens count along q's and k's token

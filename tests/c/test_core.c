@@ -70,6 +70,46 @@ TEST(no_option_is_ignored) {
     BACKWARD_REFUSED(p.d_bias = p.q, "d_bias.type is set, which needs bias.type");
 }
 
+TEST(a_run_must_bring_its_plan_s_functions) {
+    float q[4] = {1, 2, 3, 4}, out[4], gains[2] = {1, 2};
+    rapt_captured tensor = {"gains", gains, RAPT_F32, 1, {2}, {1}};
+    rapt_number number = {"shift", RAPT_F32, 0.5};
+    char text[] = "score * gains[kv_idx] + shift";
+    rapt_problem p = {.struct_size = sizeof p,
+                      .batch = 1,
+                      .len_q = 2,
+                      .len_k = 2,
+                      .heads_q = 1,
+                      .dim_qk = 2,
+                      .out = rapt_dense(out, RAPT_F32, 2, 1, 2),
+                      .score_mod = text,
+                      .captured = &tensor,
+                      .captured_count = 1,
+                      .numbers = &number,
+                      .number_count = 1};
+    p.q = p.k = p.v = rapt_dense(q, RAPT_F32, 2, 1, 2);
+    rapt_plan *plan;
+    assert_int_equal(rapt_plan_create(&p, RAPT_FORWARD, &plan), RAPT_OK);
+    rapt_context c = {.struct_size = sizeof c, .workspace_size = rapt_plan_workspace(plan)};
+    c.workspace = malloc(c.workspace_size);
+    gains[0] = gains[1] = 0;
+    assert_int_equal(rapt_run(plan, &p, &c), RAPT_OK);
+    assert_true(out[0] == 2 && out[3] == 3);
+
+    text[6] = '/';
+    assert_fails(rapt_run(plan, &p, &c), RAPT_INVALID_ARGUMENT, "score_mod is not the text");
+    text[6] = '*';
+    tensor.type = RAPT_I32;
+    assert_fails(rapt_run(plan, &p, &c), RAPT_INVALID_ARGUMENT, "captured[0] differs");
+    tensor.type = RAPT_F32;
+    number.name = "other";
+    assert_fails(rapt_run(plan, &p, &c), RAPT_INVALID_ARGUMENT, "numbers[0] differs");
+    p.mask_mod = "true";
+    assert_fails(rapt_run(plan, &p, &c), RAPT_INVALID_ARGUMENT, "mask_mod");
+    free(c.workspace);
+    rapt_plan_destroy(plan);
+}
+
 static rapt_problem paged_problem(rapt_device device, int64_t batch, int64_t length) {
     rapt_problem p = plain_problem(device, batch, length);
     p.page_table = p.keys.lengths = words;
@@ -176,10 +216,12 @@ TEST(the_table_has_a_row_for_every_field) {
 #define RAPT_REAL RAPT_ARRAY
 #define RAPT_INTEGER RAPT_ARRAY
 #define RAPT_DERIVED_INTEGER RAPT_ARRAY
+#define RAPT_HOST_POINTER RAPT_ARRAY
 #include "core/fields.def"
     memset(&p, 1, offsetof(rapt_problem, batch));
     FILL(new_keys);
     FILL(kernels);
+    FILL(functions);
     size_t unlisted = 0;
     for (size_t at = 0; at < sizeof p; at++) unlisted += !((const char *)&p)[at];
     assert_int_equal(unlisted, sizeof(float)); /* the padding after `dropout` */

@@ -59,6 +59,26 @@ static const char *const *command_of(const emu_variant *v) {
     return emu_is_watched(v) ? watched : plain;
 }
 
+/* The folder under which the variant's rules/generated.h lies. */
+static void find_generated(const emu_variant *v, char folder[PATH_MAX]) {
+    snprintf(folder, PATH_MAX, "%s/%016" PRIx64, EMU_CACHE, hashed_text(1, v->generated));
+}
+
+static void write_generated(const emu_variant *v) {
+    char folder[PATH_MAX], path[PATH_MAX + 32], partial[PATH_MAX + 32];
+    find_generated(v, folder);
+    snprintf(path, sizeof path, "%s/rules", folder);
+    mkdir(EMU_CACHE, 0700);
+    mkdir(folder, 0700);
+    mkdir(path, 0700);
+    snprintf(partial, sizeof partial, "%s/%d", folder, (int)getpid());
+    snprintf(path, sizeof path, "%s/rules/generated.h", folder);
+    FILE *file = fopen(partial, "we");
+    if (!file) return;
+    fputs(v->generated, file);
+    if (!fclose(file)) rename(partial, path);
+}
+
 /* Runs the compiler, with `log` as its outputs. Returns its process, or 0. */
 static pid_t start_compiler(const emu_variant *v, constants level, const char *const *action,
                             int log) {
@@ -68,7 +88,9 @@ static pid_t start_compiler(const emu_variant *v, constants level, const char *c
     char input[PATH_MAX];
     char defines[EMU_MOST_DEFINES][EMU_PATH_BYTES];
     snprintf(input, sizeof input, "%s/%s", sources, v->source);
-    const char *const rest[] = {"-I", sources, layout_of(v->arch), input, NULL};
+    char generated[PATH_MAX];
+    find_generated(v, generated);
+    const char *const rest[] = {"-I", sources, "-I", generated, layout_of(v->arch), input, NULL};
     const char *const *const lists[] = {command_of(v), rest, action};
     const char *words[MOST_WORDS] = {0};
     int count = 0;
@@ -145,6 +167,7 @@ static emu_entry remembered_build(const emu_variant *v, constants level) {
     } builds[MOST_BUILDS];
     static int count;
     uint64_t key = hashed_text(hashed_text(level, layout_of(v->arch)), v->source);
+    key = hashed_text(key, v->generated);
     for (int i = 0; i < v->count; i++) {
         key = hashed_text(key, v->names[i]);
         if (is_constant(v->names[i], level))
@@ -163,6 +186,7 @@ static emu_entry remembered_build(const emu_variant *v, constants level) {
 
 const char *emu_compile(const emu_variant *v, emu_entry *entry) {
     *entry = NULL;
+    if (*v->generated) write_generated(v);
     for (constants level = NO_CONSTANTS; level <= ALL_CONSTANTS && !*entry; level++)
         *entry = remembered_build(v, level);
     return *entry ? NULL : message;

@@ -8,6 +8,7 @@ enum { EMU_MOST_DEFINES = 64, EMU_NAME_BYTES = 48, EMU_PATH_BYTES = 96 };
 
 typedef struct emu_variant {
     char arch[EMU_NAME_BYTES], source[EMU_PATH_BYTES];
+    const char *generated; /* lasts only while the variant is compiled */
     int count;
     char names[EMU_MOST_DEFINES][EMU_NAME_BYTES];
     int values[EMU_MOST_DEFINES];

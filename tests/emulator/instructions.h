@@ -35,7 +35,7 @@
 #define EMU_ROUTINE RAPT_INLINE
 #endif
 
-#define RAPT_KERNEL(function, type, block_threads, blocks)                                         \
+#define RAPT_ENTRY(function, type, block_threads, blocks)                                          \
     void rapt_kernel(const void *argument) {                                                       \
         if (emu.threads > (block_threads)) emu_fail("the kernel declares fewer threads");          \
         function((const type *)argument);                                                          \
@@ -104,6 +104,11 @@ EMU_ROUTINE void emu_atomic_add(float *at, rapt_bytes16 x, int count) {
 RAPT_INLINE void rapt_atomic_add(float *at, float x) {
     rapt_bytes16 one = {{rapt_float_bits(x)}};
     emu_atomic_add(at, one, 1);
+}
+
+/* Emulated threads take turns, and only at a barrier. */
+EMU_ROUTINE void rapt_atomic_add_double(double *at, double x) {
+    *at += x;
 }
 
 RAPT_INLINE void rapt_atomic_add4(float *at, const float x[4]) {

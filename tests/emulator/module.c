@@ -22,6 +22,7 @@ static bool parse(const char *code, emu_variant *v) {
         if (sscanf(code, " -D%47[^=]=%d%n", v->names[v->count], &v->values[v->count], &used) != 2)
             return false;
     }
+    v->generated = code + 1;
     return *code == '\n';
 }
 

@@ -2,7 +2,8 @@
  *
  *     <architecture> <source> -D<name>=<value> ...
  *
- * and loading it compiles that source of the tree with the host's compiler. */
+ * and then the text of rules/generated.h, if the kernel has one. Loading it
+ * compiles that source of the tree with the host's compiler. */
 #ifndef RAPT_EMULATOR_MODULE_H
 #define RAPT_EMULATOR_MODULE_H
 

@@ -13,7 +13,8 @@ RAPT_NVRTC_FUNCTIONS(DECLARE)
 #define ARCH_OPTION "--gpu-architecture="
 
 struct _nvrtcProgram {
-    char source[128], code[4096];
+    char source[128], code[1 << 19];
+    const char *generated;
 };
 
 unsigned nvrtcVersion(int *major, int *minor) {
@@ -41,10 +42,13 @@ const char *nvrtcGetErrorString(unsigned result) {
 unsigned nvrtcCreateProgram(struct _nvrtcProgram **program, const char *text, const char *name,
                             int header_count, const char *const *headers,
                             const char *const *header_names) {
-    (void)text, (void)header_count, (void)headers, (void)header_names;
+    (void)text;
     *program = calloc(1, sizeof **program);
     if (!*program) return NVRTC_ERROR_OUT_OF_MEMORY;
     snprintf((*program)->source, sizeof(*program)->source, "%s", name);
+    for (int i = 0; i < header_count; i++) {
+        if (!strcmp(header_names[i], "rules/generated.h")) (*program)->generated = headers[i];
+    }
     return 0;
 }
 
@@ -63,7 +67,7 @@ unsigned nvrtcCompileProgram(struct _nvrtcProgram *program, int count, const cha
     for (int i = 0; i < count; i++) {
         if (strncmp(options[i], "-D", 2) == 0) fprintf(code, " %s", options[i]);
     }
-    fputc('\n', code);
+    fprintf(code, "\n%s", program->generated ? program->generated : "");
     fclose(code);
     return 0;
 }

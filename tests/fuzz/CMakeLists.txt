@@ -21,6 +21,7 @@ function(rapt_add_fuzzer name runs bytes)
 endfunction()
 
 rapt_add_fuzzer(problem 20000 65)
+rapt_add_fuzzer(function 20000 768)
 rapt_add_fuzzer(pack 30000 1024)
 rapt_add_fuzzer(tuning 30000 1024)
 set(cli ${PROJECT_SOURCE_DIR}/cli)

@@ -48,7 +48,10 @@ static void try_attention(const uint8_t *data, size_t size, rapt_pass pass, rapt
         given.lse = rapt_dense(SOMEWHERE, RAPT_F32, 64, 4, 1);
     }
     for (size_t i = 0; i + 4 <= size; i += 4) change(&given, sizeof given, data + i);
+    /* These lead into the host's memory. function.c has its own fuzzer. */
     given.kernels = "";
+#define RAPT_HOST_POINTER(member, ...) given.member = NULL;
+#include "core/fields.def"
     if (rapt_problem_read(&given, pass, RAPT_RUNNING, &p) != RAPT_OK) return;
     HOLDS(rapt_problem_fits(&p, &p) == RAPT_OK);
     HOLDS(p.heads_kv > 0 && p.heads_q % p.heads_kv == 0 && p.batch * p.heads_q <= INT32_MAX);

@@ -20,7 +20,7 @@ def bits(x):
 
 def poisoned(shape, dtype, layout="dense"):
     """A tensor that holds POISON, as do the gaps between its elements."""
-    *outer, inner = shape
+    *outer, inner = shape or (1,)
 
     def allocate(*sizes):
         return torch.full(sizes, -1, dtype=INTEGERS[dtype.itemsize]).view(dtype)
@@ -33,7 +33,7 @@ def poisoned(shape, dtype, layout="dense"):
         return allocate(*outer, 2 * inner)[..., ::2]
     if layout == "misaligned":
         return allocate(torch.Size(shape).numel() + 1)[1:].view(shape)
-    return allocate(*shape)
+    return allocate(*outer, inner).view(shape)
 
 
 def laid_out(x, layout):
@@ -57,6 +57,13 @@ class Memory:
         self.buffers[name] = (image, held, x.dtype, place)
         return held.view(x.dtype).as_strided(*place)
 
+    def hold_all(self, named):
+        """Of the tensors among a call's arguments, those that it captures too."""
+        held = {name: self.hold(name, x) if torch.is_tensor(x) else x for name, x in named.items()}
+        return held | (
+            {"captured": self.hold_all(named["captured"])} if "captured" in named else {}
+        )
+
     def read(self, written):
         """The buffers that the call may write, on the host. No other byte may have changed."""
         results = {}
@@ -77,6 +84,10 @@ class Memory:
         return results
 
 
+def with_captured(named):
+    return named | {f"captured_{name}": x for name, x in named.get("captured", {}).items()}
+
+
 class Call:
     """Forward, and backward if there is a `d_out`, on host tensors that are copied to a device.
 
@@ -94,7 +105,7 @@ class Call:
         self.options = {name: x for name, x in options.items() if x is not None}
         self.inputs = {"q": q, "k": k, "v": v}
         self.d_out, self.d_lse = d_out, d_lse
-        given = self.inputs | self.options
+        given = with_captured(self.inputs | self.options)
         self.gradients = {
             name: given[name[2:]] for name in gradients if name[2:] in given and d_out is not None
         }
@@ -121,6 +132,10 @@ class Call:
     def launch(self, memory, plan, run, arguments, outputs, options):
         for name, kind in outputs.items():
             options[name] = memory.hold(name, poisoned(*kind, self.layouts.get(name, "dense")))
+        for name in [name for name in outputs if name.startswith("d_captured_")]:
+            options.setdefault("d_captured", {})[name.removeprefix("d_captured_")] = options.pop(
+                name
+            )
         kernels, size = plan(*arguments, **options)
         workspace = torch.full((size,), self.workspace_byte, dtype=torch.uint8)
         workspace = memory.hold(f"{run.__name__} workspace", workspace)
@@ -130,10 +145,7 @@ class Call:
         """Each output by name, on the host, and `kernels`: the names of those that ran."""
         memory = Memory(device)
         inputs = [memory.hold(name, x) for name, x in self.inputs.items()]
-        options = {"kernels": kernels} | {
-            name: memory.hold(name, x) if torch.is_tensor(x) else x
-            for name, x in self.options.items()
-        }
+        options = {"kernels": kernels} | memory.hold_all(self.options)
         outputs = self.forward_outputs()
         written = {*outputs, "faults", *("kv" if "k_new" in options else "")}
         f, names = self.launch(
@@ -163,11 +175,8 @@ class Call:
     def run_with_autograd(self, device, kernels=None):
         """The same through rapt.attention."""
         memory = Memory(device)
-        given = {
-            name: memory.hold(name, x) if torch.is_tensor(x) else x
-            for name, x in (self.inputs | self.options).items()
-        }
-        leaves = [given[name[2:]].requires_grad_() for name in self.gradients]
+        given = memory.hold_all(self.inputs | self.options)
+        leaves = [with_captured(given)[name[2:]].requires_grad_() for name in self.gradients]
         inputs = [given.pop(name) for name in "qkv"]
         out, lse = rapt.attention(*inputs, return_lse=True, kernels=kernels, **given)
         results = {"out": out, "lse": lse}

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import torch
 
+import functions
 from guarded import LAYOUTS, Call, laid_out
 from samples import BF16, E4M3, F16, F32, INF, NAN, int32
 
@@ -128,6 +129,21 @@ SUITES = {
         serving=True,
     ),
 }
+# Users' functions among the other options. A drawn pair needs kernels of its own on a GPU, so the
+# "one-function" suites keep to one pair, and to few types and dims.
+FEW = {"type": ("bf16",), "dims": ((64, 64),), "misaligned": (False,), "deterministic": (False,)}
+for _name, _kinds in (("functions", ("score", "mask", "both")), ("one-function", ("everything",))):
+    _narrowed = {"function": _kinds} | (FEW if "everything" in _kinds else {"dims": WIDE_DIMS[:4]})
+    for _use, _factors in (
+        ("training", TRAINING | TRAINING_FREE),
+        ("serving", SERVING | SERVING_FREE),
+    ):
+        _factors = _factors | _narrowed
+        SUITES[f"{_use}-{_name}"] = Suite(
+            {name: _factors[name] for name in ("type", "dims")},
+            without(_factors, "type", "dims"),
+            serving=_use == "serving",
+        )
 
 
 class Mix:
@@ -135,7 +151,9 @@ class Mix:
 
     def __init__(self, suite, seed, longest):
         self.choices = suite.choices(seed)
-        self.c = c = SimpleNamespace(**dict.fromkeys(TRAINING | SERVING) | self.choices)
+        self.c = c = SimpleNamespace(
+            **dict.fromkeys((*TRAINING, *SERVING, "function")) | self.choices
+        )
         self.rng = rng = random.Random(seed)
         # For the details that select a kernel: the same in all mixes of one configuration.
         self.steady = random.Random(str([self.choices.get(name) for name in TRAINING]))
@@ -148,6 +166,8 @@ class Mix:
         tensors = self.cached_tensors() if suite.serving else self.training_tensors()
         self.add_band()
         self.add_scores()
+        if c.function:
+            self.add_functions(seed)
         if c.fp32_results:
             self.options |= {"out_dtype": F32, "grad_dtype": F32}
         if c.mode:
@@ -361,6 +381,21 @@ class Mix:
             for name in ("seed", "offset"):
                 value = rng.getrandbits(63)
                 o[name] = torch.tensor([value]) if self.coin() else value
+
+    def add_functions(self, seed):
+        kind, o = self.c.function, self.options
+        if kind == "everything":
+            o |= functions.EVERYTHING | {"captured": functions.captures(self.generator)}
+        else:
+            dtype = self.rng.choice((F32, BF16, F16))
+            o |= functions.Drawn(seed).options(
+                self.generator, kind != "mask", kind != "score", dtype
+            )
+        if "gradients" in o and "score_mod" in o:
+            # A GPU adds these up in no fixed order.
+            learned = [] if o["deterministic"] else ["table", "gains", "heat"]
+            o["gradients"] = [name for name in o["gradients"] if name != "d_bias"]
+            o["gradients"] += [f"d_captured_{name}" for name in learned]
 
     def __str__(self):
         shapes = " ".join(f"{name}{list(x.shape)}" for name, x in self.call.inputs.items())

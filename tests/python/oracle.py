@@ -22,6 +22,7 @@ MEANINGFUL = (
     *(f"{side}_{field}" for side in "qk" for field in SEQUENCE_FIELDS),
     *("causal", "align", "window", "chunk", "mask", "block_mask", "block_size", "draft_mask"),
     *("scale", "softcap", "bias", "alibi_slopes", "sinks", "qv"),
+    *("score_mod", "mask_mod", "captured"),  # the first two as functions.Written
     *("q_descale", "k_descale", "v_descale", "k_token_descale", "v_token_descale"),
     *("dropout", "seed", "offset", "first_batch", "first_head"),
     *("page_table", "cache_index", "k_new", "v_new", "new_offsets", "new_lengths"),
@@ -130,7 +131,7 @@ class Problem:
         shift = (self.keys.length - self.queries.length) * (o.align != "top_left")
         p = (self.queries.coordinate + self.keys.tensor(shift)[:, None])[:, None, :, None]
         j = self.keys.coordinate[:, None, None, :]
-        self.distance = j - p
+        self.distance, self.p, self.j = j - p, p, j
         self.visible = self.visibility(p, j)
         self.kept = self.dropout_keeps() if o.dropout else None
 
@@ -202,6 +203,24 @@ class Problem:
         wide = x.new_zeros((*x.shape[:3], self.keys.size)).scatter_add(3, index, x)
         return self.queries.scatter(wide.transpose(1, 2), self.packed, 0).transpose(-3, -2)
 
+    def arguments(self, score=None, tensors=None):
+        """What a function's meaning is given. `reads` lists the floats that it reads."""
+        c = SimpleNamespace(
+            **(self.o.captured or {}), score=score, q_idx=self.p, kv_idx=self.j, reads=[]
+        )
+        c.b = torch.arange(self.batch, device=self.device)[:, None, None, None]
+        c.h = torch.arange(self.heads, device=self.device)[:, None, None]
+
+        def read(name, *indices):
+            x = (tensors or {}).get(f"captured_{name}", getattr(c, name)).to(self.device)[indices]
+            if x.is_floating_point():
+                x = x.to(score.dtype).expand(score.shape)
+                c.reads.append((f"captured_{name}", x))
+            return x
+
+        c.read = read
+        return c
+
     def visibility(self, p, j):
         o = self.o
         seen = self.queries.valid[:, None, :, None] & self.keys.valid[:, None, None, :]
@@ -219,6 +238,8 @@ class Problem:
         if o.block_mask is not None:
             size = (o.block_size,) * 2 if isinstance(o.block_size, int) else o.block_size
             seen = seen & self.per_score(o.block_mask, size)
+        if o.mask_mod is not None:
+            seen = seen & o.mask_mod.meaning(self.arguments())
         if o.draft_mask is not None:
             seen = seen & self.draft_keeps()
         return seen
@@ -259,14 +280,14 @@ class Problem:
     def by_token(self, x, fill=0):
         return self.queries.scatter(x.transpose(1, 2), self.packed, fill)
 
-    def attend(self, q, k, v, bias, sinks, storage=None):
+    def attend(self, q, k, v, bias, sinks, storage=None, captured=None):
         """Unfused attention in q's type, rounding each step and its gradient to `storage`."""
         o, queries = self.o, self.queries
 
         def stored(x):
             return x if storage is None else x.to(storage).to(x.dtype)
 
-        t = SimpleNamespace(bias=None, sinks=None, extra=0)
+        t = SimpleNamespace(bias=None, sinks=None, extra=0, function=None)
         t.q = stored(self.rotate(queries.gather(q), queries, o.rotary_fixed_query))
         t.q = self.by_head(t.q, o.q_descale)
         if o.k_token_descale is not None:
@@ -287,6 +308,13 @@ class Problem:
             slopes = per_head(o.alibi_slopes, self.batch, self.heads, q.dtype).transpose(1, 2)
             penalty = slopes * self.distance.abs()
             s, t.extra = stored(s - penalty), t.extra + penalty.abs()
+        if o.score_mod is not None:
+            hidden = s == -INF
+            t.function = self.arguments(torch.where(hidden, 0, s), captured)
+            t.modified = o.score_mod.meaning(t.function)
+            s = torch.where(hidden, -INF, stored(t.modified))
+            # Each of a function's operations rounds a value of about these sizes.
+            t.extra = t.extra + 8 * (t.function.score.abs() + t.modified.abs() + 1).detach()
         t.scores = torch.where(self.visible, s, -INF)
 
         sink = s.new_full((*s.shape[:3], 1), -INF)
@@ -346,6 +374,9 @@ class Reference:
         self.backward = d_out is not None
         self.inputs = {"q": q, "k": problem.k, "v": problem.v}
         self.inputs |= {x: options[x] for x in ("bias", "sinks") if options.get(x) is not None}
+        for name, x in (options.get("captured") or {}).items():
+            if torch.is_tensor(x) and x.is_floating_point():
+                self.inputs[f"captured_{name}"] = x.to(q.device)
         with torch.set_grad_enabled(self.backward):
             storage = torch.bfloat16 if q.dtype in FP8 else q.dtype
             self.unfused, _, _ = self.evaluate(torch.float32, storage)
@@ -359,7 +390,9 @@ class Reference:
             name: x.detach().to(dtype).requires_grad_(self.backward)
             for name, x in self.inputs.items()
         }
-        t = problem.attend(*(leaves.get(x) for x in ("q", "k", "v", "bias", "sinks")), storage)
+        t = problem.attend(
+            *(leaves.get(x) for x in ("q", "k", "v", "bias", "sinks")), storage, leaves
+        )
         results = {"out": problem.by_token(t.out), "lse": problem.by_token(t.lse, -INF)[..., 0]}
         if self.backward:
             t.d_out = problem.by_head(problem.queries.gather(self.d_out.detach().to(dtype)))
@@ -374,6 +407,15 @@ class Reference:
                 results[f"d_{name}"] = gradient if storage is None else gradient.to(x.dtype)
         return {name: x.detach() for name, x in results.items()}, t, leaves
 
+    def steepness(self, t):
+        """How much score_mod may magnify an error in its score."""
+        if t.function is None:
+            return 1
+        with torch.enable_grad():
+            score = t.function.score.detach().requires_grad_()
+            modified = self.problem.o.score_mod.meaning(self.problem.arguments(score))
+            return torch.autograd.grad(modified.sum(), score)[0].abs().clamp(min=1)
+
     def roundings(self, t, leaves):
         """For each result, one rounding of each sum on the way to it."""
         problem, o = self.problem, self.problem.o
@@ -383,7 +425,8 @@ class Reference:
         # Rotated queries are stored rounded, and fp8 tensor cores keep about 13 bits of a sum.
         product_unit = 2**-12 if self.dtype in FP8 else single
         product_unit = product_unit if o.rotary_cos is None else max(unit, product_unit)
-        score = product_unit * products + single * (t.extra + t.lse.abs() + 1)
+        steepness = self.steepness(t)
+        score = product_unit * products * steepness + single * (t.extra + t.lse.abs() + 1)
         score = torch.where(t.probs > 0, finite(score), 0)
         lse = (t.probs * score).sum(-1, keepdim=True) + single * finite(t.lse).abs()
         probs = t.probs * (unit + score)
@@ -401,13 +444,18 @@ class Reference:
         delta = delta + t.d_lse.abs()
         d_score = probs * ((t.d_out @ t.v.mT * t.gain).abs() + delta)
         terms = {
-            "q": (t.q, scale * d_score @ k),
-            "k": (t.k, scale * d_score.mT @ q),
+            "q": (t.q, scale * d_score * steepness @ k),
+            "k": (t.k, scale * (d_score * steepness).mT @ q),
             "v": (t.v, (probs * t.gain).mT @ d_out),
             "bias": (t.bias, d_score),
             "sinks": (t.sinks, t.sink_share * delta * (unit + lse)),
         }
-        for name, leaf in leaves.items():
+        for name, read in t.function.reads if t.function else ():
+            partial = torch.autograd.grad(t.modified, read, torch.ones_like(d_score), True)[0]
+            size = torch.autograd.grad(read, leaves[name], d_score * partial.abs(), True)[0]
+            slack[f"d_{name}"] = slack.get(f"d_{name}", 0) + size
+        for name in leaves.keys() & terms:
+            leaf = leaves[name]
             step, size = terms[name]
             # Autograd carries each size back through the gathers and broadcasts.
             size = size.sum_to_size(step.shape)

@@ -83,6 +83,16 @@ def test_printed_flags_give_the_same_case():
         assert lines("check", "--list", *shlex.split(line["flags"]))[0]["flags"] == line["flags"]
 
 
+def test_functions_are_checked_and_printed_as_text():
+    case = ("check", "--device", "cpu", "--len", 200, "--heads", 2)
+    case += ("--score-mod", "tanh(score) * gain + t[h][q_idx - kv_idx + 199] /* it's $HOME */")
+    case += ("--mask-mod", "docs[q_idx] == docs[kv_idx]")
+    case += ("--captured", "t:bf16:2x399/docs:i64:200/gain=1.5")
+    first = lines(*case)
+    assert [result["result"] for result in first] == ["ok", "ok"]
+    assert lines("check", *shlex.split(first[0]["flags"])) == first
+
+
 def test_only_selects_by_name_group_and_pass():
     listed = lines("bench", "--list", FOLDER / "scorecard.tsv", "--only", "fp8,d64-1k*:bwd")
     assert [f"{line['name']} {line['pass']}" for line in listed] == [

@@ -11,6 +11,7 @@ import torch
 
 import rapt
 import support_table
+from functions import Written
 from guarded import Call, bits
 from samples import E4M3, F32, int32
 from targets import compare
@@ -61,6 +62,9 @@ APPEND = {**HELD, "k_new": tokens(QUERIES), "v_new": tokens(QUERIES)}
 PACKED_NEW = {name: APPEND[name].flatten(0, 1) for name in ("k_new", "v_new")}
 ANGLES = normal(KEYS, DIM // 2, dtype=F32)
 ROTARY = {**APPEND, "rotary_cos": ANGLES.cos(), "rotary_sin": ANGLES.sin()}
+GAIN = {"score_mod": Written("score * t[h]", lambda c: c.score * c.read("t", c.h))}
+GAIN["captured"] = {"t": torch.tensor([2.0, -1.0])}
+STRIPES = {"mask_mod": Written("kv_idx % n", lambda c: c.kv_idx % c.n != 0), "captured": {"n": 3}}
 APPENDS, ROTATES = "lengths append", "lengths append rotary"
 
 # A key names the rows of fields.def that its probe sets, or else says what it does.
@@ -86,6 +90,11 @@ PROBES = {
     "draft_mask draft_width": Probe("draft_mask", {"draft_mask": torch.eye(QUERIES).bool()}),
     "block_q": Probe("block_mask", {"block_size": (4, 16)}, BLOCKS),
     "block_k": Probe("block_mask", {"block_size": (3, 20)}, BLOCKS),
+    "score_mod": Probe("score_mod", GAIN),
+    "mask_mod": Probe("mask_mod", STRIPES),
+    "captured captured_count": Probe("score_mod", {"captured": {"t": torch.ones(2)}}, GAIN),
+    "numbers number_count": Probe("mask_mod", {"captured": {"n": 2}}, STRIPES),
+    "d_captured": Probe("score_mod d_captured", {"gradients": ("d_q", "d_captured_t")}, GAIN),
     "RAPT_CAUSAL": Probe("causal", CAUSAL),
     "RAPT_TOP_LEFT": Probe("causal top_left", {"align": "top_left"}, CAUSAL),
     "window_left RAPT_HAS_WINDOW_LEFT": Probe("window", {"window": (3, None)}),

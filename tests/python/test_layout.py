@@ -34,7 +34,7 @@ MAY_INCLUDE = {
     "cli/tune/": (*PROGRAM, "cli/check/"),
     "python/native/": ("src/core/fields.",),
 }
-GENERATED = {"gpu/prim/wgmma_generated.h": "src/gpu/prim/wgmma_generated.h"}
+GENERATED = {name: f"src/{name}" for name in ("gpu/prim/wgmma_generated.h", "rules/generated.h")}
 
 
 def includes_of(path):

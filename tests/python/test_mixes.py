@@ -52,3 +52,16 @@ def test_serving_mixes(target):
 @pytest.mark.parametrize("suite", ["training-wide", "serving-wide"])
 def test_wide_mixes(target, suite):
     assert_right(target, suite, range(150 if target.name == "cpu" else 20))
+
+
+@pytest.mark.parametrize("use", ["training", "serving"])
+def test_mixes_with_one_pair_of_functions(target, use):
+    seeds = range(sample(target, 40, 16))
+    assert assert_right(target, f"{use}-one-function", seeds) < len(seeds)
+
+
+@pytest.mark.parametrize("use", ["training", "serving"])
+def test_mixes_with_drawn_functions(target, use):
+    if target.emulated and not SLOW:
+        pytest.skip("compiles for each function, which is slow here; run with RAPT_SLOW=1")
+    assert_right(target, f"{use}-functions", range(300 if target.name == "cpu" else 12))

@@ -204,7 +204,7 @@ def apply(
             inputs[name] = value
         else:
             settings[name] = value if name in _schema.TENSORS else frozen(value)
-    results = ["out", "stats", *extras]
+    results = list(dict.fromkeys(("out", "stats", *extras)))
     outputs = function.apply(_Call(tuple(inputs), settings, results), *inputs.values())
     return dict(zip(results, outputs, strict=True))
 

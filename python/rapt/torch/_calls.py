@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from rapt import _buffers, _native
+from rapt import _buffers, _functions, _native
 from rapt._types import Named
 from rapt.torch import _autograd, _operators, _vmap
 from rapt.torch._library import (
@@ -30,6 +30,7 @@ from rapt.torch._library import (
 
 __all__ = [
     "attention",
+    "attention_with_functions",
     "backward",
     "backward_options",
     "expand",
@@ -135,6 +136,16 @@ def attention(q: Tensor, k: Tensor, v: Tensor, extras: tuple[str, ...], options:
     return results["out"]
 
 
+def attention_with_functions(
+    q: Tensor, k: Tensor, v: Tensor, extras: tuple[str, ...], options: Named
+) -> Any:
+    if is_dynamo_compiling() and _functions.has_callable(options):
+        from rapt.torch import _mods_in_graph
+
+        return _mods_in_graph.attention(q, k, v, extras, options)
+    return attention(q, k, v, extras, _functions.expanded(q, options))
+
+
 def _fitted(name: str, result: Tensor, buffer: Tensor) -> Tensor:
     """The result as the caller's buffer takes it."""
     over_batch = name == "max_logit" and buffer.shape != result.shape
@@ -161,7 +172,7 @@ def _deliver(results: Named, requests: Named, options: Named) -> Named:
 
 
 def _mark_buffers(requests: Named, names: Any) -> None:
-    written = [requests[name] for name in names if isinstance(requests[name], Tensor)]
+    written = [requests[name] for name in names if isinstance(requests.get(name), Tensor)]
     if written:
         mark_written(written)
 
@@ -192,7 +203,9 @@ def backward(q: Tensor, k: Tensor, v: Tensor, requests: Named, options: Named, d
     # The operator gives one type. fp32 serves every buffer, since copying rounds it just once.
     inputs = {"d_q": q, "d_k": k, "d_v": v, "d_bias": options.get("bias")}
     inputs["d_sinks"] = options.get("sinks")
-    wide = any(getattr(requests[name], "dtype", None) == torch.float32 for name in inputs)
+    wide = any(
+        getattr(requests.get(name), "dtype", None) == torch.float32 for name in _buffers.GRADIENTS
+    )
     with torch.no_grad():
         own = torch.float32 if wide else dtype
         results = _operators.call_backward(q, k, v, requests, options, own)

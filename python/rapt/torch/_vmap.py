@@ -17,6 +17,8 @@ def _folds(tensors: tuple[Any, ...], dims: Any, inputs: int, settings: dict[str,
         return False
     if any(x is not None for x in tensors[inputs:]):
         return False
+    if "_mod" in (settings.get("settings") or ""):  # a function is told its sequence's number
+        return False
     last = slice(inputs - 3, inputs)
     pairs = zip(tensors[last], dims[last], strict=True)
     return all(x.ndim - (dim is not None) == 4 for x, dim in pairs)

@@ -70,7 +70,7 @@ RAPT_INLINE void take_steps(const rapt_tile *tile, const rapt_scoring *given, ra
 
 /* The commonest steps get a copy of the loop that asks nothing about the others. */
 static void score(rapt_tile *tile, const rapt_scoring *how) {
-    rapt_features steps = how->features & RAPT_STEP_FEATURES;
+    rapt_features steps = how->features & RAPT_STEP_FEATURES & ~RAPT_FEATURE(SCORE_MOD);
     switch (steps) {
     case 0:
         take_steps(tile, how, 0);

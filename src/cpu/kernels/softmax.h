@@ -113,7 +113,9 @@ RAPT_INLINE void gradient_lanes(const rapt_tile *tile, int lane, bool plain, flo
             p[i] = vec_probability(vec_load(t.scores + at) * t.scale, reference, log_sum, ROUGH);
             vec kept = !plain && t.kept ? vec_load(t.kept + at) : vec_splat(1.0f);
             d_score[i] = p[i] * (vec_load(d_probs + at) * kept - delta);
-            if (!plain && t.derivative) d_score[i] *= vec_load(t.derivative + at);
+            /* A function's derivative may be NaN where the score is hidden. */
+            if (!plain && t.derivative)
+                d_score[i] *= (vec)((p[i] != 0.0f) & (ivec)vec_load(t.derivative + at));
             p[i] *= kept;
         }
         int64_t to = key * t.pitch + lane / PACK;

@@ -1,6 +1,8 @@
 #include "gpu/base/variant.h"
 
+#include "core/function/functions.h"
 #include "core/tensors.h"
+#include "gpu/base/digest.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -48,9 +50,19 @@ void rapt_define_type(rapt_variant *v, const char *macro, const char *label, rap
     if (label) rapt_name_text(v, "-%s", rapt_type_name(type));
 }
 
-void rapt_define_steps(rapt_variant *v, const rapt_problem *p) {
+void rapt_define_functions(rapt_variant *v, const rapt_problem *p, size_t problem_at) {
+    if (!p->functions) return;
+    v->generated = p->functions->program->printed;
+    v->problem_at = (int)problem_at;
+    rapt_define(v, "FUNCTIONS_AT", v->problem_at);
+    rapt_name_word(v, "fn", true);
+    rapt_name_text(v, "%08x", (uint32_t)rapt_digest_of(v->generated, strlen(v->generated)).low);
+}
+
+void rapt_define_steps(rapt_variant *v, const rapt_problem *p, size_t problem_at) {
 #define DEFINE(name, word, condition) rapt_define_option(v, #name, word, condition);
     RAPT_HOOK_ROWS(DEFINE)
 #undef DEFINE
     rapt_define_type(v, "BIAS_TYPE", "bias", p->bias.type, RAPT_ABSENT);
+    rapt_define_functions(v, p, problem_at);
 }

@@ -3,7 +3,7 @@
 #ifndef RAPT_GPU_VARIANT_H
 #define RAPT_GPU_VARIANT_H
 
-#include "rules/features.h"
+#include "rules/score.h"
 
 #define RAPT_MAX_DEFINES 40
 #define RAPT_NAME_BYTES 224
@@ -12,6 +12,8 @@ typedef struct rapt_variant {
     const char *source;         /* relative to src/, such as "gpu/side/device/fill.cu" */
     char suffix[2];             /* of the target: "a" for instructions that later cards lack */
     char name[RAPT_NAME_BYTES]; /* for people */
+    const char *generated;      /* the text of rules/generated.h, if it has functions; the plan's */
+    int problem_at;             /* with those, the offset of the problem in the kernel's argument */
     int threads, shared_bytes;  /* per block; the shared memory is dynamic */
     /* Either may count past its array. rapt_recipe_make then fails, so nothing is cut short. */
     int name_length, define_count;
@@ -38,7 +40,10 @@ void rapt_define_option(rapt_variant *v, const char *macro, const char *word, bo
 void rapt_define_type(rapt_variant *v, const char *macro, const char *label, rapt_type type,
                       rapt_type usual);
 
-/* Defines and names what rules/hook.h asks of every kernel that makes scores. */
-void rapt_define_steps(rapt_variant *v, const rapt_problem *problem);
+/* Gives the kernel the problem's functions, if it has any: see rules/function.h. */
+void rapt_define_functions(rapt_variant *v, const rapt_problem *problem, size_t problem_at);
+
+/* Defines and names those, and what rules/hook.h asks of every kernel that makes scores. */
+void rapt_define_steps(rapt_variant *v, const rapt_problem *problem, size_t problem_at);
 
 #endif

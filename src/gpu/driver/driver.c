@@ -1,9 +1,13 @@
 #include "gpu/driver/driver.h"
 
+#include "core/function/functions.h"
+
 #include <inttypes.h>
 #include <pthread.h>
+#include <string.h>
 
 #define MAX_CARDS 128
+#define MOST_ARGUMENT_BYTES 4096
 
 static pthread_mutex_t cards_lock = PTHREAD_MUTEX_INITIALIZER;
 static rapt_card cards[2][MAX_CARDS];
@@ -34,12 +38,26 @@ rapt_status rapt_card_find(rapt_device device, int index, rapt_card **found) {
     return status;
 }
 
+static rapt_status launch_bound(const rapt_kernel *kernel, rapt_launch launch, void *stream) {
+    _Alignas(128) char argument[MOST_ARGUMENT_BYTES];
+    _Static_assert(sizeof(rapt_bindings) % 128 == 0, "the kernel's own struct follows at once");
+    if (launch.argument_size > sizeof argument - sizeof(rapt_bindings))
+        return rapt_fail(RAPT_UNSUPPORTED, "%s has no room for captured values", kernel->name);
+    const rapt_problem *p = (const void *)((const char *)launch.argument + kernel->problem_at);
+    memcpy(argument, &p->functions->bindings, sizeof(rapt_bindings));
+    memcpy(argument + sizeof(rapt_bindings), launch.argument, launch.argument_size);
+    launch.argument = argument;
+    launch.argument_size += sizeof(rapt_bindings);
+    return kernel->card->driver->launch(kernel, &launch, stream);
+}
+
 rapt_status rapt_gpu_launch(const rapt_kernel *kernel, const rapt_launch *launch, void *stream) {
     if (launch->blocks == 0) return RAPT_OK;
     if (launch->blocks < 0 || launch->blocks > INT32_MAX) {
         return rapt_fail(RAPT_UNSUPPORTED, "%s needs %" PRId64 " blocks, but a grid has under 2^31",
                          kernel->name, launch->blocks);
     }
+    if (kernel->has_functions) return launch_bound(kernel, *launch, stream);
     return kernel->card->driver->launch(kernel, launch, stream);
 }
 

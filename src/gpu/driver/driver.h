@@ -24,6 +24,8 @@ struct rapt_kernel {
     void *module, *function;
     void *image; /* a copy of the code, where the driver goes on reading it */
     int threads, shared_bytes;
+    bool has_functions;
+    int problem_at; /* as in rapt_variant */
     rapt_digest key;
     char name[RAPT_NAME_BYTES];
     rapt_kernel *next;

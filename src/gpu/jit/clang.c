@@ -132,6 +132,8 @@ static rapt_status compile_in(const char *scratch, const rapt_recipe *recipe, ra
     for (int i = 0; i < recipe->source_count; i++) {
         RAPT_TRY(write_source(scratch, recipe->sources[i]));
     }
+    const rapt_embedded generated = {RAPT_GENERATED_NAME, recipe->generated, NULL};
+    if (recipe->generated) RAPT_TRY(write_source(scratch, &generated));
     char cpu[64], input[PATH_MAX], output[PATH_MAX];
     snprintf(cpu, sizeof cpu, "-mcpu=%s", recipe->arch);
     snprintf(input, sizeof input, "%s/%s", scratch, recipe->sources[0]->name);

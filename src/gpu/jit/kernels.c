@@ -53,6 +53,8 @@ static rapt_status look_in_memory(const rapt_card *card, const char *arch,
     j->wanted = (rapt_kernel){.card = card,
                               .threads = variant->threads,
                               .shared_bytes = variant->shared_bytes,
+                              .has_functions = variant->generated != NULL,
+                              .problem_at = variant->problem_at,
                               .key = j->recipe.key};
     snprintf(j->wanted.name, sizeof j->wanted.name, "%s", variant->name);
     j->loaded = find_or_add(&j->wanted, NULL);

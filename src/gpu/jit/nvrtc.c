@@ -154,15 +154,18 @@ static rapt_status compile(const rapt_recipe *recipe, rapt_binary *binary) {
                          "to its path",
                          version, path, recipe->arch);
     }
-    const char *texts[RAPT_MAX_SOURCES] = {0}, *names[RAPT_MAX_SOURCES] = {0};
+    const char *texts[RAPT_MAX_SOURCES + 1] = {0}, *names[RAPT_MAX_SOURCES + 1] = {0};
     for (int i = 0; i < recipe->source_count; i++) {
         texts[i] = recipe->sources[i]->start;
         names[i] = recipe->sources[i]->name;
     }
+    texts[recipe->source_count] = recipe->generated;
+    names[recipe->source_count] = RAPT_GENERATED_NAME;
+    int headers = recipe->source_count - !recipe->generated;
     struct _nvrtcProgram *program;
     unsigned refused = 0;
-    unsigned result = nv.nvrtcCreateProgram(&program, texts[0], names[0], recipe->source_count - 1,
-                                            texts + 1, names + 1);
+    unsigned result =
+        nv.nvrtcCreateProgram(&program, texts[0], names[0], headers, texts + 1, names + 1);
     if (!result) {
         refused = run_compiler(program, recipe);
         result = read_report(program, binary);

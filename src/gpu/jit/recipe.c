@@ -106,5 +106,7 @@ rapt_status rapt_recipe_make(const rapt_variant *variant, rapt_device device, co
     snprintf(recipe->arch, sizeof recipe->arch, "%s%s", arch, variant->suffix);
     rapt_digest_add_text(&recipe->key, recipe->arch);
     add_source(recipe, source, (bool[RAPT_MAX_SOURCES]){0});
+    recipe->generated = variant->generated;
+    if (recipe->generated) rapt_digest_add_text(&recipe->key, recipe->generated);
     return add_options(variant, recipe);
 }

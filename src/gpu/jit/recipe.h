@@ -9,6 +9,7 @@
 #define RAPT_MAX_SOURCES 192
 #define RAPT_MAX_OPTIONS (RAPT_MAX_DEFINES + 16)
 #define RAPT_OPTION_BYTES 64
+#define RAPT_GENERATED_NAME "rules/generated.h"
 
 typedef struct rapt_recipe {
     rapt_device device;
@@ -18,6 +19,7 @@ typedef struct rapt_recipe {
     int option_count, source_count;
     char options[RAPT_MAX_OPTIONS][RAPT_OPTION_BYTES];
     const rapt_embedded *sources[RAPT_MAX_SOURCES]; /* the variant's own, then what it includes */
+    const char *generated; /* the variant's, or null: the text of RAPT_GENERATED_NAME */
 } rapt_recipe;
 
 rapt_status rapt_recipe_make(const rapt_variant *variant, rapt_device device, const char *arch,

@@ -21,7 +21,7 @@
 #define RAPT_ASSUME(condition, why) _Static_assert(condition, why)
 
 /* Reads the struct where the runtime put it: taking its address would copy it to scratch. */
-#define RAPT_KERNEL(function, type, threads, blocks)                                               \
+#define RAPT_ENTRY(function, type, threads, blocks)                                                \
     __attribute__((amdgpu_kernel, visibility("protected"),                                         \
                    amdgpu_flat_work_group_size(threads, threads))) void                            \
     rapt_kernel(type argument) {                                                                   \
@@ -94,6 +94,11 @@ RAPT_INLINE bool rapt_any(bool vote) {
 
 RAPT_INLINE void rapt_atomic_add(float *at, float x) {
     __scoped_atomic_fetch_add((__attribute__((address_space(1))) float *)at, x, __ATOMIC_RELAXED,
+                              __MEMORY_SCOPE_DEVICE);
+}
+
+RAPT_INLINE void rapt_atomic_add_double(double *at, double x) {
+    __scoped_atomic_fetch_add((__attribute__((address_space(1))) double *)at, x, __ATOMIC_RELAXED,
                               __MEMORY_SCOPE_DEVICE);
 }
 

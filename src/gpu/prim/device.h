@@ -15,6 +15,7 @@
  *   rapt_shuffle, rapt_shuffle_xor, rapt_ballot, rapt_any     every lane must take part
  *   rapt_uniform                     moves what all lanes agree on to a scalar register
  *   rapt_atomic_add, rapt_atomic_add4, rapt_atomic_count, rapt_atomic_max_int, rapt_atomic_min_uint
+ *   rapt_atomic_add_double
  *   rapt_fence, rapt_load_fresh      publish to other blocks, and read what they published
  *   rapt_await_previous, rapt_release_next                    for overlapped launches
  *   rapt_pack, rapt_unpack           two fp16 or bf16 numbers in a word, the first in the low half
@@ -24,7 +25,7 @@
 #ifndef RAPT_PRIM_DEVICE_H
 #define RAPT_PRIM_DEVICE_H
 
-#include "rules/number.h"
+#include "rules/captured.h"
 
 /* The unit of wide loads and stores. */
 typedef struct __attribute__((aligned(16), may_alias)) rapt_bytes16 {
@@ -41,6 +42,21 @@ typedef struct __attribute__((aligned(8), may_alias)) rapt_bytes8 {
 #include "gpu/prim/nvidia.h"
 #else
 #include "gpu/prim/amd.h"
+#endif
+
+#ifdef FUNCTIONS_AT
+/* What users' functions capture comes before the struct, and only in their kernels. */
+#define RAPT_KERNEL(function, type, threads, blocks)                                               \
+    typedef struct bound_argument {                                                                \
+        rapt_bindings bindings;                                                                    \
+        type own;                                                                                  \
+    } bound_argument;                                                                              \
+    RAPT_INLINE void start_bound(const bound_argument *a) {                                        \
+        function(&a->own);                                                                         \
+    }                                                                                              \
+    RAPT_ENTRY(start_bound, bound_argument, threads, blocks)
+#else
+#define RAPT_KERNEL RAPT_ENTRY
 #endif
 
 /* A loop that unrolls, as any loop over registers must. */

@@ -9,7 +9,7 @@
 #define RAPT_NO_UNROLL _Pragma("unroll 1")
 #define RAPT_ASSUME(condition, why) static_assert(condition, why)
 
-#define RAPT_KERNEL(function, type, threads, blocks)                                               \
+#define RAPT_ENTRY(function, type, threads, blocks)                                                \
     extern "C" __global__ void __launch_bounds__(threads, blocks)                                  \
         rapt_kernel(const __grid_constant__ type argument) {                                       \
         function(&argument);                                                                       \
@@ -74,6 +74,10 @@ RAPT_INLINE bool rapt_any(bool vote) {
 
 RAPT_INLINE void rapt_atomic_add(float *at, float x) {
     asm volatile("red.global.add.f32 [%0], %1;" ::"l"(at), "f"(x));
+}
+
+RAPT_INLINE void rapt_atomic_add_double(double *at, double x) {
+    asm volatile("red.global.add.f64 [%0], %1;" ::"l"(at), "d"(x));
 }
 
 #if __CUDA_ARCH__ >= 900

@@ -1,11 +1,14 @@
 #include "gpu/side/passes.h"
 
+#include "core/function/functions.h"
 #include "core/tensors.h"
 #include "gpu/side/device/arguments.h"
 #include "rules/number.h"
 #include "rules/sequence.h"
 
-enum { FILL, APPEND, PROBS, SINKS };
+#include <string.h>
+
+enum { FILL, APPEND, PROBS, SINKS, READS, CAPTURED };
 
 /* A pass that loops over its work needs no more blocks than this for each processor. */
 #define BLOCKS_PER_PROCESSOR 8
@@ -62,8 +65,14 @@ void rapt_side_choose(const rapt_problem *p, rapt_choice *side) {
     /* Any plan may be run on an empty problem. */
     start_variant(&side->variants[FILL], "gpu/side/device/fill.cu", "fill");
     if (p->k_new.type) choose_append(p, &side->variants[APPEND]);
-    if (p->probs.type || p->dropout_mask.type)
+    if (p->probs.type || p->dropout_mask.type) {
         start_variant(&side->variants[PROBS], "gpu/side/device/probs.cu", "probs");
+        rapt_define_functions(&side->variants[PROBS], p, 0);
+    }
+    if (p->functions && rapt_may_fault(p->functions->program)) {
+        start_variant(&side->variants[READS], "gpu/side/device/reads.cu", "reads");
+        rapt_define_functions(&side->variants[READS], p, 0);
+    }
     if (p->rotary_cos.type) {
         int64_t tokens = rapt_entries(p, &p->queries) * p->len_q;
         int64_t elements = tokens * rotated_queries(p, NULL).stride[RAPT_TOKEN_AXIS];
@@ -74,6 +83,25 @@ void rapt_side_choose(const rapt_problem *p, rapt_choice *side) {
         rapt_reserve(&side->workspace,
                      (size_t)(p->batch * p->heads_q + full_grid(side)) * sizeof(float));
     }
+    if (p->d_captured) {
+        start_variant(&side->variants[CAPTURED], "gpu/side/device/captured.cu",
+                      "captured_gradient");
+        size_t at =
+            rapt_reserve(&side->workspace, sizeof(double) * (size_t)rapt_gradient_doubles(p));
+        memcpy(side->config, &at, sizeof at);
+    }
+}
+
+static double *gradient_sums(const rapt_choice *side, void *workspace) {
+    size_t at;
+    memcpy(&at, side->config, sizeof at);
+    return (double *)((char *)workspace + at);
+}
+
+void rapt_side_bind_sums(const rapt_choice *side, void *workspace, rapt_functions *functions) {
+    for (int64_t i = 0, at = 0; workspace && i < RAPT_MAX_CAPTURED;
+         at += functions->gradient_elements[i++])
+        functions->bindings.tensors[i].sums = gradient_sums(side, workspace) + at;
 }
 
 rapt_problem rapt_side_family_problem(const rapt_choice *side, const rapt_problem *problem,
@@ -137,6 +165,14 @@ static rapt_status append(const rapt_choice *side, const rapt_problem *p, void *
 
 rapt_status rapt_side_before(const rapt_choice *side, const rapt_problem *p, bool family_fills,
                              void *workspace, void *stream) {
+    if (p->faults && side->variants[READS].source) {
+        rapt_launch launch = {p->batch * p->heads_q, 0, false, p, sizeof *p};
+        RAPT_TRY(rapt_gpu_launch(side->kernels[READS], &launch, stream));
+    }
+    if (rapt_gradient_doubles(p)) {
+        RAPT_TRY(rapt_gpu_zero(p->device, gradient_sums(side, workspace),
+                               sizeof(double) * (size_t)rapt_gradient_doubles(p), stream));
+    }
     if (!family_fills) RAPT_TRY(fill(side, p, stream));
     return p->k_new.type ? append(side, p, workspace, stream) : RAPT_OK;
 }
@@ -165,6 +201,12 @@ static rapt_status sum_sink_gradient(const rapt_choice *side, const rapt_problem
 rapt_status rapt_side_after(const rapt_choice *side, const rapt_problem *p, void *workspace,
                             void *stream) {
     if (side->variants[PROBS].source) return write_probs(side, p, workspace, stream);
+    for (int i = 0; p->d_captured && i < p->captured_count; i++) {
+        rapt_captured_arguments a = {p->functions->bindings.tensors[i], p->d_captured[i],
+                                     p->functions->gradient_elements[i]};
+        rapt_launch launch = {groups(a.elements, RAPT_SIDE_THREADS), 0, false, &a, sizeof a};
+        RAPT_TRY(rapt_gpu_launch(side->kernels[CAPTURED], &launch, stream));
+    }
     /* With no batch, the gradient may have no memory at all. */
     return p->d_sinks.data ? sum_sink_gradient(side, p, workspace, stream) : RAPT_OK;
 }

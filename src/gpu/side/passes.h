@@ -14,6 +14,10 @@ rapt_features rapt_side_takes(rapt_features family, rapt_pass pass);
 /* Fills in a zeroed choice whose target and pass are set. It touches no GPU and may use no slot. */
 void rapt_side_choose(const rapt_problem *problem, rapt_choice *side);
 
+/* Gives the captured tensors' gradients their sums, in the side passes' workspace. */
+void rapt_side_bind_sums(const rapt_choice *side, void *workspace,
+                         struct rapt_functions *functions);
+
 /* The problem as the family must see it, when planning (`workspace` null) and when running. With
  * rotary tables, its q is the rotated copy in the side passes' workspace. */
 rapt_problem rapt_side_family_problem(const rapt_choice *side, const rapt_problem *problem,

@@ -1,7 +1,21 @@
 #include "gpu/side/tile_map.h"
 
+#include "core/function/functions.h"
+
 static bool varies(const rapt_tensor *mask, int axis) {
     return mask->type && mask->stride[axis];
+}
+
+/* Positions count from a sequence's start. A square of packed queries answers for all the sequences
+ * that it meets. */
+static bool function_varies(const rapt_problem *p, int axis) {
+    if (!p->mask_mod) return false;
+    int depends = rapt_output_of(p->functions->program, RAPT_KEEPS)->depends;
+    if (axis == RAPT_HEAD_AXIS) return depends & RAPT_ON_HEAD;
+    if (axis != RAPT_BATCH_AXIS) return true;
+    return !p->queries.offsets &&
+           (depends & RAPT_ON_BATCH || rapt_is_ragged(&p->queries) || rapt_is_ragged(&p->keys) ||
+            p->queries.positions || p->keys.positions);
 }
 
 /* Returns the number of entries. */
@@ -13,7 +27,8 @@ static int64_t lay_out(const rapt_problem *p, rapt_tile_map *map) {
     int64_t entries = 1;
     for (int i = 0; i < 4; i++) {
         int axis = innermost_first[i];
-        bool distinct = varies(&p->mask, axis) || varies(&p->block_mask, axis);
+        bool distinct =
+            varies(&p->mask, axis) || varies(&p->block_mask, axis) || function_varies(p, axis);
         map->stride[axis] = distinct ? entries : 0;
         map->extent[axis] = distinct ? extents[axis] : 1;
         if (__builtin_mul_overflow(entries, map->extent[axis], &entries)) return INT64_MAX;
@@ -24,11 +39,14 @@ static int64_t lay_out(const rapt_problem *p, rapt_tile_map *map) {
 rapt_tile_map_plan rapt_tile_map_choose(const rapt_problem *problem, rapt_choice *choice) {
     rapt_tile_map map;
     int64_t entries = lay_out(problem, &map);
-    if ((!problem->mask.type && !problem->block_mask.type) || entries > INT32_MAX) {
+    if (!rapt_is_masked(problem) || entries > INT32_MAX) {
         return (rapt_tile_map_plan){0};
     }
     rapt_variant_start(&choice->variants[RAPT_TILE_MAP_SLOT], "gpu/side/device/tile_map.cu",
                        "tile-map", RAPT_MAP_THREADS);
+    if (problem->mask_mod)
+        rapt_define_functions(&choice->variants[RAPT_TILE_MAP_SLOT], problem,
+                              offsetof(rapt_tile_map_arguments, problem));
     return (rapt_tile_map_plan){rapt_reserve(&choice->workspace, (size_t)entries), (size_t)entries};
 }
 

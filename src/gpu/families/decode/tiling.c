@@ -172,7 +172,7 @@ void rapt_decode_variant(const rapt_target *target, const rapt_problem *p,
     rapt_define_option(v, "V_IN_K", "vink", s->v_in_k);
     rapt_define_option(v, "TOKEN_DESCALES", "tokens", p->k_token_descale.type);
     rapt_define_option(v, "LATENT", "qv", s->latent);
-    rapt_define_steps(v, p);
+    rapt_define_steps(v, p, offsetof(rapt_decode_arguments, problem));
     rapt_define_option(v, "MASK", "mask", p->mask.type);
     rapt_define_option(v, "BLOCK_MASK", "blocks", p->block_mask.type);
     rapt_define_option(v, "DRAFT_MASK", "drafts", p->draft_mask.type);

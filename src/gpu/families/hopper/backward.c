@@ -121,7 +121,7 @@ static rapt_status choose_launch(const rapt_problem *p, rapt_settings *settings,
     rapt_variant *v = &choice->variants[slot];
     rapt_hopper_start(v, "gpu/families/hopper/device/backward.cu", "hopper_backward",
                       (BACKWARD_CONSUMERS + 1) * 128);
-    rapt_hopper_define_scores(v, p);
+    rapt_hopper_define_scores(v, p, offsetof(backward_arguments, p));
     rapt_define_option(v, "WANTS_DQ", "dq", want.d_q);
     rapt_define_option(v, "WANTS_DK", "dk", want.d_k);
     rapt_define_option(v, "WANTS_DV", "dv", want.d_v);
@@ -209,7 +209,7 @@ rapt_status rapt_hopper_choose_backward(const rapt_problem *p, rapt_settings *se
     bool must_order = want.d_q && p->flags & RAPT_DETERMINISTIC;
     /* In order there is nothing to clear or convert, which pays only when few tiles take turns. */
     bool short_keys = p->len_k <= 2 * BACKWARD_TILE_K;
-    bool orders = must_order || (want.d_q && short_keys && !p->mask.type && !p->block_mask.type);
+    bool orders = must_order || (want.d_q && short_keys && !rapt_is_masked(p));
     c->ordered = rapt_hopper_setting(settings, "ordered", orders, must_order, want.d_q, &status);
 
     backward_shape with_bias = smallest_shape(c, want);

@@ -36,7 +36,7 @@ bool rapt_hopper_choose_bias_gradient(const rapt_problem *p, int entry_rows,
     rapt_variant *v = &choice->variants[RAPT_BIAS_GRADIENT_SLOT];
     rapt_hopper_start(v, "gpu/families/hopper/device/bias_gradient.cu", "hopper_dbias",
                       BIAS_THREADS);
-    rapt_hopper_define_scores(v, p);
+    rapt_hopper_define_scores(v, p, offsetof(bias_gradient_arguments, p));
     rapt_define_number(v, "DIM_QK", "_d", rapt_hopper_round(p->dim_qk, 16));
     rapt_define_number(v, "DIM_V", "v", rapt_hopper_round(p->dim_v, 16));
     rapt_define_number(v, "ENTRY_ROWS", "_q", entry_rows);

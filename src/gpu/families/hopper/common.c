@@ -17,10 +17,10 @@ void rapt_hopper_start(rapt_variant *v, const char *source, const char *name, in
     v->suffix[0] = 'a';
 }
 
-void rapt_hopper_define_scores(rapt_variant *v, const rapt_problem *p) {
+void rapt_hopper_define_scores(rapt_variant *v, const rapt_problem *p, size_t problem_at) {
     rapt_define_type(v, "TYPE", NULL, p->q.type, RAPT_ABSENT);
-    rapt_define_steps(v, p);
-    rapt_define_option(v, "MASKS", "masks", p->mask.type || p->block_mask.type);
+    rapt_define_steps(v, p, problem_at);
+    rapt_define_option(v, "MASKS", "masks", rapt_is_masked(p));
     rapt_define_option(v, "DROPOUT", "dropout", p->dropout != 0.0f);
 }
 
@@ -38,8 +38,7 @@ int rapt_hopper_setting(rapt_settings *settings, const char *name, int otherwise
 
 bool rapt_hopper_uneven(const rapt_problem *p) {
     return p->window_left < RAPT_UNBOUNDED || p->window_right < RAPT_UNBOUNDED || p->chunk ||
-           p->mask.type || p->block_mask.type || rapt_is_ragged(&p->queries) ||
-           rapt_is_ragged(&p->keys);
+           rapt_is_masked(p) || rapt_is_ragged(&p->queries) || rapt_is_ragged(&p->keys);
 }
 
 int64_t rapt_hopper_typical_length(const rapt_problem *p, const rapt_sequences *s, int64_t tokens) {

@@ -22,7 +22,7 @@ static inline bool rapt_hopper_shares_bias(const rapt_problem *p) {
 void rapt_hopper_start(rapt_variant *v, const char *source, const char *name, int threads);
 
 /* Defines and names the type and the options of a kernel that makes scores. */
-void rapt_hopper_define_scores(rapt_variant *v, const rapt_problem *p);
+void rapt_hopper_define_scores(rapt_variant *v, const rapt_problem *p, size_t problem_at);
 
 /* A setting that must lie in a range. A value outside it sets *status. */
 int rapt_hopper_setting(rapt_settings *settings, const char *name, int otherwise, int low, int high,

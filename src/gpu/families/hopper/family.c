@@ -1,5 +1,6 @@
 /* The Hopper family: which problems it takes. */
 #include "gpu/families/hopper/common.h"
+#include "gpu/families/portable/bias_gradient.h"
 
 #include <math.h>
 #include <string.h>
@@ -36,7 +37,8 @@ static rapt_features takes(const rapt_target *target, rapt_pass pass) {
                          RAPT_MASK_FEATURES | RAPT_FEATURE(SINKS) | RAPT_FEATURE(DROPOUT) |
                          RAPT_FEATURE(WIDE_OUT) | RAPT_FEATURE(DETERMINISTIC) |
                          RAPT_FEATURE(INVARIANT);
-    if (pass == RAPT_BACKWARD) return both | RAPT_FEATURE(D_LSE) | RAPT_FEATURE(D_BIAS);
+    if (pass == RAPT_BACKWARD)
+        return both | RAPT_FEATURE(D_LSE) | RAPT_FEATURE(D_BIAS) | RAPT_FEATURE(D_CAPTURED);
     return both | RAPT_FEATURE(FP8) | RAPT_FEATURE(FP8_CACHE) | RAPT_FEATURE(DESCALE) |
            RAPT_FEATURE(FAST_ACCUMULATE) | RAPT_FEATURE(PAGES) | RAPT_FEATURE(CACHE_INDEX) |
            RAPT_FEATURE(MAX_LOGIT) | RAPT_FEATURE(DRAFT_MASK);
@@ -53,12 +55,12 @@ static const char *refusal(const rapt_target *target, const rapt_problem *p, rap
     }
     if (fp8 && p->dropout != 0.0f) return "it has no dropout in fp8";
     /* A carry after the last key that a row sees, which its tile decides, would round its sum. */
-    bool hides_first_keys =
-        p->window_left < RAPT_UNBOUNDED || p->chunk || p->mask.type || p->block_mask.type;
+    bool hides_first_keys = p->window_left < RAPT_UNBOUNDED || p->chunk || rapt_is_masked(p);
     if (fp8 && p->flags & RAPT_INVARIANT && hides_first_keys) {
         return "in fp8 it is not invariant under a left window, chunks or masks";
     }
     if (pass == RAPT_BACKWARD) {
+        if (rapt_bias_gradient_refusal(p)) return rapt_bias_gradient_refusal(p);
         if (!p->d_q.type && !p->d_k.type && !p->d_v.type) return "it needs d_q, d_k or d_v";
         if (p->d_q.type && p->queries.offsets && p->batch > 64 && p->batch * 16 > p->len_q) {
             return "its workspace pads each sequence to a block, and these are too short";

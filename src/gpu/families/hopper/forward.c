@@ -36,7 +36,7 @@ static void define_forward(const rapt_problem *p, const forward_config *c, rapt_
                        FORWARD_HAS_WIDENERS(c->shape.widens, c->shape.consumers, c->shape.dim_v,
                                             c->shape.tile_k)) *
                           128);
-    rapt_hopper_define_scores(v, p);
+    rapt_hopper_define_scores(v, p, offsetof(forward_arguments, p));
     rapt_define_number(v, "DIM_QK", "_d", c->shape.dim_qk);
     rapt_define_number(v, "DIM_V", "v", c->shape.dim_v);
     rapt_define_number(v, "CONSUMERS", "_w", c->shape.consumers);
@@ -157,7 +157,7 @@ static void place_keys(const forward_config *c, const rapt_problem *p, forward_a
         a->piece_keys = p->keys.starts ? 1 : (int)rapt_common_divisor(p->page_size, tile_k);
         if (a->key_alignment % a->piece_keys) a->key_alignment = tile_k;
     }
-    if (p->flags & RAPT_INVARIANT || p->mask.type || p->block_mask.type) a->key_alignment = tile_k;
+    if (p->flags & RAPT_INVARIANT || rapt_is_masked(p)) a->key_alignment = tile_k;
 }
 
 static gathered_tensor gathered(rapt_view view, map_axes *axes) {

@@ -12,8 +12,7 @@
 
 /* Options that look at one head for a whole tile rule out packing. */
 int rapt_hopper_widest_pack_shift(const rapt_problem *p) {
-    if (p->dropout != 0.0f || p->bias.type || p->mask.type || p->block_mask.type ||
-        p->max_logit.type) {
+    if (p->dropout != 0.0f || p->bias.type || rapt_is_masked(p) || p->max_logit.type) {
         return 0;
     }
     return __builtin_ctz((unsigned)rapt_group_size(p) | HOPPER_WARP_ROWS);
@@ -60,7 +59,7 @@ static const tiling tilings[] = {
 
 static score_kind kind_of(const rapt_problem *p) {
     bool fp8 = p->q.type == RAPT_E4M3;
-    if (p->mask.type || p->block_mask.type || (fp8 && p->max_logit.type)) return OTHER;
+    if (rapt_is_masked(p) || p->score_mod || (fp8 && p->max_logit.type)) return OTHER;
     if (p->dropout != 0.0f) return p->bias.type ? OTHER : DROPPED;
     if (!p->bias.type && fp8) return FP8;
     if (!p->bias.type && rapt_max((int)p->dim_qk, (int)p->dim_v) <= 128) {

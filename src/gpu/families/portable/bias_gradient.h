@@ -1,5 +1,6 @@
 /* The portable dBias kernel, for any family's backward. It takes every problem and layout, writes
- * all of d_bias, and gives the same bits on every run. */
+ * all of d_bias, and gives the same bits on every run. In its place a problem may have the
+ * kernel that adds up captured tensors' gradients: d_bias excludes score_mod, which those need. */
 #ifndef RAPT_GPU_BIAS_GRADIENT_H
 #define RAPT_GPU_BIAS_GRADIENT_H
 
@@ -14,7 +15,11 @@ typedef struct rapt_bias_gradient_plan {
     int tile_queries, tile_keys;
 } rapt_bias_gradient_plan;
 
-/* Both do nothing unless the problem has d_bias. `map` is what rapt_tile_map_run made. */
+/* Null, or why neither kernel can serve the problem. */
+const char *rapt_bias_gradient_refusal(const rapt_problem *problem);
+
+/* Both do nothing unless the problem needs one of the kernels. `map` is what rapt_tile_map_run
+ * made. */
 rapt_status rapt_bias_gradient_choose(const rapt_problem *problem, rapt_choice *choice,
                                       rapt_bias_gradient_plan *plan);
 rapt_status rapt_bias_gradient_run(const rapt_choice *choice, const rapt_bias_gradient_plan *plan,

@@ -2,6 +2,7 @@
 #include "gpu/families/portable/bias_gradient.h"
 #include "gpu/families/portable/tiling.h"
 
+#include "core/function/functions.h"
 #include "gpu/base/architectures.h"
 #include "rules/sequence.h"
 
@@ -161,9 +162,18 @@ static int64_t share_bias(const rapt_problem *p, const rapt_target *target,
     return blocks * b->parts;
 }
 
+static bool scatters(const rapt_problem *p) {
+    return p->d_captured && p->functions->program->scatter_count;
+}
+
+const char *rapt_bias_gradient_refusal(const rapt_problem *p) {
+    if (!scatters(p) || !(p->flags & RAPT_DETERMINISTIC)) return NULL;
+    return "a captured tensor's gradient is added up in no fixed order, so it is not deterministic";
+}
+
 rapt_status rapt_bias_gradient_choose(const rapt_problem *p, rapt_choice *choice,
                                       rapt_bias_gradient_plan *plan) {
-    if (!p->d_bias.type) return RAPT_OK;
+    if (!p->d_bias.type && !scatters(p)) return RAPT_OK;
     choose_prepare(p, choice, plan);
     rapt_portable_request request = {
         .target = &choice->target, .problem = p, .role = RAPT_MAKES_D_BIAS};
@@ -171,11 +181,12 @@ rapt_status rapt_bias_gradient_choose(const rapt_problem *p, rapt_choice *choice
     RAPT_TRY(rapt_portable_shape_for(&request, &shape));
     plan->tile_queries = rapt_tile_rows(&shape);
     plan->tile_keys = rapt_tile_columns(&shape);
+    rapt_portable_variant(&request, &shape, &choice->variants[D_BIAS]);
+    if (!p->d_bias.type) return RAPT_OK;
     rapt_bias_arguments b;
     share_bias(p, &choice->target, plan, INT32_MAX, &b);
     plan->part_floats = b.parts > 1 ? b.parts * (int)b.part_stride : 0;
     plan->parts = rapt_reserve(&choice->workspace, plan->part_floats * sizeof(float));
-    rapt_portable_variant(&request, &shape, &choice->variants[D_BIAS]);
     return RAPT_OK;
 }
 
@@ -213,7 +224,8 @@ static rapt_status choose_backward(const rapt_problem *p, rapt_settings *setting
     config *c = (config *)choice->config;
     bool has_keys = p->d_k.type || p->d_v.type;
     RAPT_TRY(rapt_bias_gradient_choose(p, choice, &c->bias));
-    if (!p->d_bias.type && (has_keys || p->d_q.type)) choose_prepare(p, choice, &c->bias);
+    if (!choice->variants[PREPARE].source && (has_keys || p->d_q.type))
+        choose_prepare(p, choice, &c->bias);
     if (has_keys) RAPT_TRY(choose_keys(p, settings, choice));
     if (!p->d_q.type || c->d_q_blocks) return RAPT_OK;
 
@@ -289,12 +301,13 @@ static rapt_status run_forward(const rapt_choice *choice, rapt_portable_argument
     return launch_rows(choice, AFTER, (grid){RAPT_ROW_KERNEL_TILE, 1}, a, stream);
 }
 
-/* Works out the row terms, and then dBias if it is wanted. */
+/* Works out the row terms, and then dBias or the captured tensors' gradients. */
 static rapt_status begin_backward(const rapt_choice *choice, const rapt_bias_gradient_plan *plan,
                                   rapt_portable_arguments *a, char *workspace, void *stream) {
     const rapt_problem *p = &a->problem;
     a->terms = (rapt_row_terms *)(workspace + plan->terms);
     RAPT_TRY(launch_rows(choice, PREPARE, (grid){RAPT_ROW_KERNEL_TILE, 1}, a, stream));
+    if (scatters(p)) return launch_rows(choice, D_BIAS, (grid){plan->tile_queries, 1}, a, stream);
     if (!p->d_bias.type) return RAPT_OK;
 
     rapt_bias_arguments b = {.common = *a};
@@ -312,7 +325,7 @@ static rapt_status begin_backward(const rapt_choice *choice, const rapt_bias_gra
 rapt_status rapt_bias_gradient_run(const rapt_choice *choice, const rapt_bias_gradient_plan *plan,
                                    const rapt_problem *problem, const rapt_tile_map *map,
                                    void *workspace, void *stream) {
-    if (!problem->d_bias.type) return RAPT_OK;
+    if (!problem->d_bias.type && !scatters(problem)) return RAPT_OK;
     rapt_portable_arguments a = {.problem = *problem, .tile_map = *map};
     return begin_backward(choice, plan, &a, workspace, stream);
 }
@@ -350,12 +363,22 @@ static rapt_features takes(const rapt_target *target, rapt_pass pass) {
                          RAPT_FEATURE(FP32) | RAPT_FEATURE(WIDE_OUT) | RAPT_FEATURE(DETERMINISTIC) |
                          RAPT_FEATURE(INVARIANT) | RAPT_FEATURE(ANY_LAYOUT);
     if (pass == RAPT_BACKWARD)
-        return both | RAPT_FEATURE(WIDE_D_OUT) | RAPT_FEATURE(D_LSE) | RAPT_FEATURE(D_BIAS);
+        return both | RAPT_FEATURE(WIDE_D_OUT) | RAPT_FEATURE(D_LSE) | RAPT_FEATURE(D_BIAS) |
+               RAPT_FEATURE(D_CAPTURED);
     return both | RAPT_FEATURE(FP8) | RAPT_FEATURE(FP8_FNUZ) | RAPT_FEATURE(FP8_CACHE) |
            RAPT_FEATURE(DESCALE) | RAPT_FEATURE(TOKEN_DESCALE) | RAPT_FEATURE(FAST_ACCUMULATE) |
            RAPT_FEATURE(QV) | RAPT_FEATURE(DRAFT_MASK) | RAPT_FEATURE(PAGES) |
            RAPT_FEATURE(CACHE_INDEX) | RAPT_FEATURE(MAX_LOGIT) | RAPT_FEATURE(SPLITS);
 }
 
-const rapt_family rapt_portable_family = {
-    .name = "portable", .takes = takes, .choose = choose, .misfit = misfit, .run = run};
+static const char *refusal(const rapt_target *target, const rapt_problem *p, rapt_pass pass) {
+    (void)target, (void)pass;
+    return rapt_bias_gradient_refusal(p);
+}
+
+const rapt_family rapt_portable_family = {.name = "portable",
+                                          .takes = takes,
+                                          .refusal = refusal,
+                                          .choose = choose,
+                                          .misfit = misfit,
+                                          .run = run};

@@ -94,7 +94,7 @@ static rapt_portable_shape options_of(const rapt_portable_request *r) {
                                  .paged = p->page_table != NULL,
                                  .token_descales = p->k_token_descale.type != RAPT_ABSENT,
                                  .latent = p->qv.type != RAPT_ABSENT,
-                                 .masked = p->mask.type || p->block_mask.type || p->draft_mask.type,
+                                 .masked = rapt_is_masked(p) || p->draft_mask.type,
                                  .dropout = p->dropout != 0.0f,
                                  .max_logit = r->role == RAPT_MAKES_OUT && p->max_logit.type,
                                  .split = r->split,
@@ -290,8 +290,11 @@ void rapt_portable_variant(const rapt_portable_request *r, const rapt_portable_s
     } roles[] = {{"gpu/families/portable/device/forward.cu", "portable-fwd"},
                  {"gpu/families/portable/device/backward.cu", "portable-dkv"},
                  {"gpu/families/portable/device/backward.cu", "portable-dq"},
-                 {"gpu/families/portable/device/bias_gradient.cu", "portable-dbias"}};
-    rapt_variant_start(v, roles[r->role].source, s->fused ? "portable-bwd" : roles[r->role].name,
+                 {"gpu/families/portable/device/bias_gradient.cu", "portable-dbias"},
+                 {"gpu/families/portable/device/captured_gradient.cu", "portable-dcaptured"}};
+    /* The last kernel is tiled as the one before it. */
+    int role = (int)r->role + (r->role == RAPT_MAKES_D_BIAS && !r->problem->d_bias.type);
+    rapt_variant_start(v, roles[role].source, s->fused ? "portable-bwd" : roles[role].name,
                        s->row_warps * s->column_warps * r->target->lanes);
     v->shared_bytes = rapt_portable_map_of(*s).bytes;
 #define DEFINE(field, macro) rapt_define(v, #macro, s->field);
@@ -312,7 +315,7 @@ void rapt_portable_variant(const rapt_portable_request *r, const rapt_portable_s
     rapt_name_word(v, "paged", s->paged);
     rapt_name_word(v, "tokens", s->token_descales);
     rapt_name_word(v, "qv", s->latent);
-    rapt_define_steps(v, r->problem);
+    rapt_define_steps(v, r->problem, offsetof(rapt_portable_arguments, problem));
     rapt_name_word(v, "masks", s->masked);
     rapt_name_word(v, "dropout", s->dropout);
     rapt_name_word(v, "max", s->max_logit);

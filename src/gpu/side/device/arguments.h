@@ -2,7 +2,7 @@
 #ifndef RAPT_KERNELS_COMMON_SIDE_ARGUMENTS_H
 #define RAPT_KERNELS_COMMON_SIDE_ARGUMENTS_H
 
-#include "rules/base.h"
+#include "rules/captured.h"
 
 #define RAPT_SIDE_THREADS 256
 #define RAPT_SIDE_SHARED_BYTES (RAPT_SIDE_THREADS * 4)
@@ -38,6 +38,12 @@ typedef struct rapt_sink_arguments {
     int parts;
     int finishing;
 } rapt_sink_arguments;
+
+typedef struct rapt_captured_arguments {
+    rapt_bound_tensor tensor;
+    rapt_tensor gradient;
+    int64_t elements;
+} rapt_captured_arguments;
 
 typedef struct rapt_merge_arguments {
     rapt_merge_problem problem;

@@ -32,7 +32,8 @@ RAPT_INLINE float score_of(const rapt_problem *p, const query_row *row, int colu
     if (!rapt_interval_has(rapt_band_row(&band, index), column) ||
         !rapt_masks_keep(p, row->b, row->head, row->token, key_token) ||
         !rapt_draft_keeps(p, rapt_draft_columns(p, band.rows, band.columns), row->b, row->token,
-                          column))
+                          column) ||
+        !rapt_function_keeps(p, rapt_point_of(&band, row->b, row->head, index, column)))
         return -RAPT_INFINITY;
 
     int kv_head = row->head / rapt_group_size(p);
@@ -43,7 +44,8 @@ RAPT_INLINE float score_of(const rapt_problem *p, const query_row *row, int colu
                               rapt_latent_scale(p, row->b, kv_head),
                               row->b,
                               band.shift,
-                              false};
+                              false,
+                              band.origin};
     float product = dot(&p->q, &p->k, row, place, kv_head, (int)p->dim_qk);
     float latent = p->qv.type ? dot(&p->qv, &p->v, row, place, kv_head, (int)p->dim_v) : 0.0f;
     if (p->k_token_descale.type) {

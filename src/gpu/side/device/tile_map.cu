@@ -1,7 +1,9 @@
-/* Makes the tile map. With a boolean mask a warp reads each square; a block mask alone has so few
- * entries in a square that a thread does. */
+/* Makes the tile map. With a boolean mask a warp reads each square; a block mask has so few
+ * entries in a square that a thread does, and a thread bounds mask_mod over it. */
 #include "gpu/prim/fragment.h"
+#include "gpu/side/device/side.h"
 #include "gpu/side/device/tile_map.h"
+#include "rules/function.h"
 
 /* Inclusive ranges of indices along a mask's query and key axes. */
 typedef struct square {
@@ -62,6 +64,38 @@ RAPT_INLINE int block_kind(const rapt_problem *p, square s) {
     return scan(&p->block_mask, s, 0, 1);
 }
 
+#if RAPT_HAS_MASK_MOD
+RAPT_INLINE rapt_interval part_in(rapt_span span, int first, int last) {
+    rapt_interval part = {rapt_max(first - span.start, 0),
+                          rapt_min(last + 1 - span.start, span.length)};
+    return part;
+}
+
+/* Tokens in no sequence count for neither bit. */
+RAPT_INLINE int function_kind(const rapt_tile_map_arguments *a, square s) {
+    const rapt_problem *p = &a->problem;
+    int first = s.batch, last = s.batch, kind = 0;
+    if (!a->map.stride[RAPT_BATCH_AXIS]) {
+        first = rapt_sequence_near(p, &p->queries, 0, s.first_row);
+        last = rapt_sequence_near(p, &p->queries, 0, s.last_row);
+    }
+    for (int b = first; b <= last; b++) {
+        rapt_span queries = rapt_query_span(p, b), keys = rapt_key_span(p, b);
+        rapt_interval rows = part_in(queries, s.first_row, s.last_row);
+        rapt_interval columns = part_in(keys, s.first_column, s.last_column);
+        if (rows.end <= rows.begin || columns.end <= columns.begin) continue;
+        rapt_band band = rapt_band_of(p, queries, keys);
+        rapt_box box = rapt_box_of(&band, b, s.head, s.head, rows, columns);
+        rapt_bounds keeps = rapt_keeps_over(rapt_bindings_of(p), &box);
+        kind |= (rapt_may_be_true(keeps) ? RAPT_TILE_KEEPS : 0) |
+                (rapt_may_be_false(keeps) ? RAPT_TILE_HIDES : 0);
+    }
+    return kind;
+}
+#else
+#define function_kind(a, s) RAPT_TILE_KEEPS
+#endif
+
 RAPT_INLINE void classify(const rapt_tile_map_arguments *a) {
     const rapt_problem *p = &a->problem;
     int lanes = p->mask.type ? RAPT_LANES : 1;
@@ -69,6 +103,10 @@ RAPT_INLINE void classify(const rapt_tile_map_arguments *a) {
     if (entry >= a->entries) return;
     square s = square_of(a, entry);
     int kind = block_kind(p, s);
+    if (RAPT_HAS_MASK_MOD && kind & RAPT_TILE_KEEPS) {
+        int found = function_kind(a, s);
+        kind = found & RAPT_TILE_KEEPS ? kind | found : found;
+    }
     if (p->mask.type && kind & RAPT_TILE_KEEPS) {
         int found = scan(&p->mask, s, rapt_lane(), RAPT_LANES);
         if (!rapt_any(found & RAPT_TILE_KEEPS)) kind = RAPT_TILE_HIDES;

@@ -1,5 +1,5 @@
-/* A summary of the boolean and block masks, by which kernels skip the tiles that are wholly hidden
- * and read the masks only where they matter. It is counted in tokens, so any tiling of any
+/* A summary of mask, block_mask and mask_mod, by which kernels skip the tiles that are wholly
+ * hidden and ask the masks only where they matter. It is counted in tokens, so any tiling of any
  * sequence can consult it. gpu/side/tile_map.h makes it. */
 #ifndef RAPT_KERNELS_COMMON_TILE_MAP_H
 #define RAPT_KERNELS_COMMON_TILE_MAP_H

@@ -47,8 +47,9 @@ RAPT_INLINE int score_column(int first, int i) {
 
 RAPT_INLINE rapt_scoring scoring_of(const rapt_problem *p, const segment *s, const warp_state *w) {
     rapt_features steps = RAPT_DEFINED_STEPS | (LATENT ? RAPT_FEATURE(QV) : 0);
-    rapt_scoring how = {p,    steps, w->scale, w->latent_scale, s->record.unit.b, s->band.shift,
-                        false};
+    rapt_scoring how = {
+        p,     steps,         w->scale, w->latent_scale, s->record.unit.b, s->band.shift,
+        false, s->band.origin};
     return how;
 }
 
@@ -101,6 +102,9 @@ RAPT_INLINE void read_extras(const rapt_problem *p, const segment *s, const warp
             if (BLOCK_MASK && kept)
                 kept = rapt_masks_keep(p, s->record.unit.b, row->q.head, row->q.token,
                                        s->first_key + column);
+            if (RAPT_HAS_MASK_MOD)
+                kept &= rapt_function_keeps(p, rapt_point_of(&s->band, s->record.unit.b,
+                                                             row->q.head, row->q.index, column));
             if (DRAFT_MASK && kept) {
                 rapt_interval drafts = rapt_draft_columns(p, s->band.rows, s->band.columns);
                 kept = rapt_draft_keeps(p, drafts, s->record.unit.b, row->q.token, column);

@@ -266,7 +266,8 @@ RAPT_INLINE void take_step(const backward_arguments *a, key_tile *tile, bool pla
     const int packed_early = HAS_DERIVATIVE ? DV_STEPS : EARLY_STEPS;
     pack_probabilities(p_words, s, kept, 0, packed_early);
     RAPT_UNROLL
-    for (int i = 0; HAS_DERIVATIVE && i < SCORES; i++) s[i] *= derivatives[i];
+    for (int i = 0; HAS_DERIVATIVE && i < SCORES; i++)
+        s[i] = rapt_chained(s[i], s[i], derivatives[i]);
     if (CROWDED) multiply_dp(dp, tile, d_out + TILE_Q / 2 * RAPT_PANEL_BYTES);
     if (NEEDS_DS && LATE_DP) multiply_dp(dp, tile, d_out);
     if (EARLY_STEPS) multiply_across(tile->dv, p_words, d_out, 0, EARLY_STEPS);

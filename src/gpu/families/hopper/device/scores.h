@@ -16,7 +16,7 @@
 #include "rules/hook.h"
 
 #define MOST_SCORES 128 /* of one thread, in the widest product */
-#define HAS_DERIVATIVE RAPT_HAS_DERIVATIVE(RAPT_DEFINED_STEPS)
+#define HAS_DERIVATIVE RAPT_DEFINES_DERIVATIVE
 
 /* What take_steps leaves for the exponent to multiply by. */
 RAPT_INLINE float pending_scale(const rapt_problem *p, float scale) {
@@ -87,8 +87,8 @@ RAPT_INLINE void take_steps(float *s, float *derivatives, int count, const rapt_
                             float scale, const score_place *at, int staged, int staged_queries) {
     float staged_bias[MOST_SCORES];
     if (STAGED_BIAS) read_staged_bias(staged_bias, count, at->transposed, staged, staged_queries);
-    const rapt_scoring how = {p,         RAPT_DEFINED_STEPS, scale,         0.0f,
-                              at->batch, at->band.shift,     at->transposed};
+    const rapt_scoring how = {p,         RAPT_DEFINED_STEPS, scale,          0.0f,
+                              at->batch, at->band.shift,     at->transposed, at->band.origin};
     RAPT_UNROLL
     for (int half = 0; half < 2; half++) {
         rapt_hook_row row =
@@ -139,6 +139,16 @@ RAPT_INLINE uint32_t keep_masked(uint32_t bits, int first, int count, const rapt
         uint32_t kept = 0;
         _Pragma("unroll 4") for (int n = 0; n < count; n++) {
             kept |= mask_bit(p, at, true, half, first + n) << n;
+        }
+        bits &= kept;
+    }
+    if (RAPT_HAS_MASK_MOD) {
+        uint32_t kept = 0;
+        RAPT_EACH (n, count) {
+            int column = at->column + rapt_thread_column() + 8 * ((first + n) >> 1) + (n & 1);
+            rapt_point point =
+                rapt_point_of(&at->band, at->batch, at->heads[half], at->rows[half], column);
+            kept |= (uint32_t)rapt_function_keeps(p, rapt_point_turned(point, at->transposed)) << n;
         }
         bits &= kept;
     }

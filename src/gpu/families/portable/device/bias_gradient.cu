@@ -5,8 +5,6 @@
  * loaded between two barriers; other blocks hide the wait. The result leaves through it too. */
 #include "gpu/families/portable/device/gradient.h"
 
-#define NOTHING_STAGED ((int64_t)1 << 62) /* beyond any tensor */
-
 /* What is left of the block's index, and the part of the sums that it has made out so far. */
 typedef struct place {
     uint32_t index;
@@ -24,36 +22,10 @@ RAPT_INLINE rapt_interval share_of(const rapt_bias_arguments *b, int axis, int e
     return run;
 }
 
-/* `staged` is the offset of the bias in shared memory, to be loaded again only if it differs. */
 RAPT_INLINE void add_tile(const rapt_portable_arguments *a, const work *w, const sight *seen,
                           step at, int64_t *staged, rapt_sum *total) {
-    const rapt_problem *p = &a->problem;
-    rapt_sum s[SCORE_BLOCKS];
     rapt_sum d[SCORE_BLOCKS];
-    clear_sums(s, SCORE_BLOCKS);
-    clear_sums(d, SCORE_BLOCKS);
-    if (CHUNK) {
-        stream_tile(p, w, at, s, d);
-    } else {
-        rapt_barrier();
-        load_side(p, row_panels(), side_of(p, w, false, at.head), w->row, 0);
-        load_side(p, column_panels(0), side_of(p, w, true, at.head), at.column, 0);
-    }
-    int64_t offset = rapt_offset(&p->bias, w->batch, w->queries.start + w->row, at.head,
-                                 w->keys.start + at.column);
-    if (offset != *staged) stage_bias(p, w, at, 0);
-    /* A tile that a sequence's end cuts short serves no other. */
-    bool whole = w->row >= 0 && w->row + TILE_ROWS <= w->queries.length && at.column >= 0 &&
-                 at.column + TILE_COLUMNS <= w->keys.length;
-    *staged = whole ? offset : NOTHING_STAGED;
-    stage_intervals(w, seen);
-    stage_terms(a, w, at, 0);
-    stage_filters(p, w, at, 0);
-    await_loads();
-    if (!CHUNK) add_dots(s, row_panels().qk, NULL, column_panels(0).qk);
-    exponents e = rescore(p, w, seen, at, 0, s, NULL);
-    if (!CHUNK) add_dots(d, row_panels().v, NULL, column_panels(0).v);
-    differentiate(p, w, at, 0, e, s, d, NULL);
+    find_score_gradients(a, w, seen, at, staged, NULL, d);
     RAPT_EACH (y, OWN_ROWS) {
         RAPT_EACH (x, OWN_COLUMNS) *score(total, y, x) += *score(d, y, x);
     }

@@ -209,8 +209,8 @@ RAPT_INLINE void forward(const rapt_portable_arguments *a) {
         if (!CHUNK && next.column < seen.any.end) load_panel(p, k_panel, &k, next.column, 0);
         float v_descales[OWN_COLUMNS];
         if (TOKEN_DESCALES) descale_products(p, &k, kv_head, at, s, latent, v_descales);
-        float unapplied = take_steps(p, &w, &parked->seen, at, 0, scale, s, latent, NULL);
-        hide_scores(&parked->seen, at, 0, s);
+        float unapplied = take_steps(p, STEPS, &w, &parked->seen, at, 0, scale, s, latent, NULL);
+        hide_scores(p, &w, &parked->seen, at, 0, s);
         huge = follow_maximum(rows, out, s, unapplied, v_descales, huge);
         exponentiate(rows, s, unapplied, huge);
         RAPT_EACH (x, TOKEN_DESCALES ? OWN_COLUMNS : 0) {

@@ -90,8 +90,8 @@ typedef struct exponents {
 RAPT_INLINE exponents rescore(const rapt_problem *p, const work *w, const sight *seen, step at,
                               int stage, rapt_sum *s, rapt_sum *derivatives) {
     const rapt_row_terms *terms = staged_terms(stage);
-    float scale = take_steps(p, w, seen, at, stage, p->scale, s, NULL, derivatives);
-    hide_scores(seen, at, stage, s);
+    float scale = take_steps(p, STEPS, w, seen, at, stage, p->scale, s, NULL, derivatives);
+    hide_scores(p, w, seen, at, stage, s);
     exponents e = {scale * RAPT_LOG2E, PARTS > 1 || has_huge_row(terms)};
     if (!e.included) return e;
     RAPT_EACH (x, OWN_COLUMNS) {
@@ -120,12 +120,53 @@ RAPT_INLINE void differentiate(const rapt_problem *p, const work *w, step at, in
                 rapt_exp2(rapt_fma(*score(s, y, x), e.slope, e.included ? 0.0f : row.exponent));
             float gradient = rapt_score_gradient(prob, *score(d, y, x) * gain, row.delta);
             *score(s, y, x) = prob;
-            *score(d, y, x) = RAPT_HAS_DERIVATIVE(STEPS) && derivatives
-                                  ? gradient * *score(derivatives, y, x)
+            *score(d, y, x) = RAPT_DEFINES_DERIVATIVE && derivatives
+                                  ? rapt_chained(gradient, prob, *score(derivatives, y, x))
                                   : gradient;
         }
     }
     if (DROPOUT && KEY_ROWS) drop(s, w, at, stage);
+}
+
+#define NOTHING_STAGED ((int64_t)1 << 62) /* beyond any tensor */
+
+/* Loads one tile by itself, and leaves its scores' gradient in `d`. Unless it is null, `given` gets
+ * what score_mod was given. `staged` is the offset of the bias in shared memory, which is loaded
+ * again only if it differs. */
+RAPT_INLINE void find_score_gradients(const rapt_portable_arguments *a, const work *w,
+                                      const sight *seen, step at, int64_t *staged, rapt_sum *given,
+                                      rapt_sum *d) {
+    const rapt_problem *p = &a->problem;
+    rapt_sum s[SCORE_BLOCKS];
+    clear_sums(s, SCORE_BLOCKS);
+    clear_sums(d, SCORE_BLOCKS);
+    if (CHUNK) {
+        stream_tile(p, w, at, s, d);
+    } else {
+        rapt_barrier();
+        load_side(p, row_panels(), side_of(p, w, false, at.head), w->row, 0);
+        load_side(p, column_panels(0), side_of(p, w, true, at.head), at.column, 0);
+    }
+    int64_t offset = rapt_offset(&p->bias, w->batch, w->queries.start + w->row, at.head,
+                                 w->keys.start + at.column);
+    if (offset != *staged) stage_bias(p, w, at, 0);
+    /* A tile that a sequence's end cuts short serves no other. */
+    bool whole = w->row >= 0 && w->row + TILE_ROWS <= w->queries.length && at.column >= 0 &&
+                 at.column + TILE_COLUMNS <= w->keys.length;
+    *staged = whole ? offset : NOTHING_STAGED;
+    stage_intervals(w, seen);
+    stage_terms(a, w, at, 0);
+    stage_filters(p, w, at, 0);
+    await_loads();
+    if (!CHUNK) add_dots(s, row_panels().qk, NULL, column_panels(0).qk);
+    if (given) {
+        RAPT_EACH (i, SCORE_BLOCKS) given[i] = s[i];
+        take_steps(p, STEPS & ~RAPT_FEATURE(SCORE_MOD), w, seen, at, 0, p->scale, given, NULL,
+                   NULL);
+    }
+    exponents e = rescore(p, w, seen, at, 0, s, NULL);
+    if (!CHUNK) add_dots(d, row_panels().v, NULL, column_panels(0).v);
+    differentiate(p, w, at, 0, e, s, d, NULL);
 }
 
 #endif

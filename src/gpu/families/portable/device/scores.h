@@ -86,7 +86,8 @@ RAPT_INLINE bool meets_drafts(const rapt_problem *p, const work *w, step at) {
 RAPT_INLINE int tile_kind(const rapt_portable_arguments *a, const work *w, step at) {
     const rapt_problem *p = &a->problem;
     int hides = meets_drafts(p, w, at) ? RAPT_TILE_HIDES : 0;
-    if (!D_OUT_TYPE && !p->mask.type && !p->block_mask.type) return RAPT_TILE_KEEPS | hides;
+    if (!D_OUT_TYPE && !RAPT_HAS_MASK_MOD && !p->mask.type && !p->block_mask.type)
+        return RAPT_TILE_KEEPS | hides;
     return hides | rapt_tile_kind(&a->tile_map, w->batch, at.head,
                                   w->queries.start + first_query(w, at), TILE_QUERIES,
                                   w->keys.start + first_key(w, at), TILE_KEYS);
@@ -198,9 +199,15 @@ RAPT_INLINE void stage_bias(const rapt_problem *p, const work *w, step at, int s
         stage_array(p, w, at, &p->bias, rapt_type_size(BIAS_TYPE), shared_map().bias + stage);
 }
 
+/* Whether a tile's masks are read from memory. mask_mod is asked in registers. */
+RAPT_INLINE bool stages_masks(const rapt_problem *p, const work *w, step at) {
+    return MASKED && at.partial &&
+           (!RAPT_HAS_FUNCTIONS || p->mask.type || p->block_mask.type || meets_drafts(p, w, at));
+}
+
 /* `stage` is the byte offset of the stage's buffers. They are complete after await_loads. */
 RAPT_INLINE void stage_filters(const rapt_problem *p, const work *w, step at, int stage) {
-    if (MASKED && at.partial) stage_masks(p, w, at, shared_map().mask + stage);
+    if (stages_masks(p, w, at)) stage_masks(p, w, at, shared_map().mask + stage);
     if (DROPOUT) stage_dropout(p, w, at, shared_map().cells + stage);
 }
 
@@ -230,14 +237,20 @@ RAPT_INLINE void drop(rapt_sum *values, const work *w, step at, int stage) {
 /* Turns products into scores, and returns what they have yet to be multiplied by. A lone scale can
  * wait for the exponential, unless it would turn the maximum and the mask round. `latent` holds
  * qv.v, and `derivatives` may be null. */
-RAPT_INLINE float take_steps(const rapt_problem *p, const work *w, const sight *seen, step at,
-                             int stage, float scale, rapt_sum *s, rapt_sum *latent,
-                             rapt_sum *derivatives) {
+RAPT_INLINE float take_steps(const rapt_problem *p, rapt_features steps, const work *w,
+                             const sight *seen, step at, int stage, float scale, rapt_sum *s,
+                             rapt_sum *latent, rapt_sum *derivatives) {
     if (!STEPS && PARTS == 1 && scale > 0.0f && scale < 1e30f) return scale;
     float latent_scale =
         LATENT ? rapt_latent_scale(p, w->batch, at.head / rapt_group_size(p)) : 0.0f;
-    const rapt_scoring how = {
-        p, STEPS, scale, latent_scale, w->batch, seen->band.shift, KEY_ROWS != 0};
+    const rapt_scoring how = {p,
+                              steps,
+                              scale,
+                              latent_scale,
+                              w->batch,
+                              seen->band.shift,
+                              KEY_ROWS != 0,
+                              seen->band.origin};
     RAPT_EACH (y, OWN_ROWS) {
         rapt_hook_row row = rapt_hook_row_of(&how, at.head, w->row + own_row(y), own_column(0));
         RAPT_EACH (x, OWN_COLUMNS) {
@@ -255,7 +268,8 @@ RAPT_INLINE float take_steps(const rapt_problem *p, const work *w, const sight *
 }
 
 /* Sets to -inf what the band and the masks hide. */
-RAPT_INLINE void hide_scores(const sight *seen, step at, int stage, rapt_sum *s) {
+RAPT_INLINE void hide_scores(const rapt_problem *p, const work *w, const sight *seen, step at,
+                             int stage, rapt_sum *s) {
     if (!rapt_interval_covers(seen->all, at.column, TILE_COLUMNS)) {
         const shown_run *runs = (const shown_run *)rapt_shared(shared_map().intervals);
         RAPT_EACH (y, OWN_ROWS) {
@@ -267,7 +281,17 @@ RAPT_INLINE void hide_scores(const sight *seen, step at, int stage, rapt_sum *s)
             }
         }
     }
-    if (MASKED && at.partial) {
+    if (RAPT_HAS_MASK_MOD && at.partial) {
+        RAPT_EACH (y, OWN_ROWS) {
+            RAPT_EACH (x, OWN_COLUMNS) {
+                rapt_point point = rapt_point_of(&seen->band, w->batch, at.head,
+                                                 w->row + own_row(y), at.column + own_column(x));
+                if (!rapt_function_keeps(p, rapt_point_turned(point, KEY_ROWS)))
+                    *score(s, y, x) = -RAPT_INFINITY;
+            }
+        }
+    }
+    if (stages_masks(p, w, at)) {
         const uint8_t *keeps = (const uint8_t *)rapt_shared(shared_map().mask + stage);
         RAPT_EACH (y, OWN_ROWS) {
             RAPT_EACH (x, OWN_COLUMNS) {

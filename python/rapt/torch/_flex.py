@@ -1,0 +1,123 @@
+"""FlexAttention's call and its BlockMask, in Rapt's terms."""
+
+import logging
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn.attention.flex_attention import AuxOutput
+
+from rapt._native import UnsupportedError
+from rapt.torch import _calls
+
+_PARTIAL, _FULL = 1, 2
+_NO_BLOCKS = 1 << 30  # the block size of a BlockMask that PyTorch makes for "no mask"
+
+_tables: weakref.WeakKeyDictionary[Any, tuple[Any, Any, Tensor]] = weakref.WeakKeyDictionary()
+
+
+def _table_of(lists: tuple[Any, ...], columns: int) -> Tensor:
+    """For each block, 0 if it is hidden, or else whether mask_mod decides or it is full."""
+    columns = max(columns, lists[1].size(-1))
+    table: Tensor = lists[1].new_zeros((*lists[1].shape[:-1], columns + 1), dtype=torch.int32)
+    for kind, (counts, indices) in ((_PARTIAL, lists[:2]), (_FULL, lists[2:])):
+        if counts is not None:
+            listed = torch.arange(indices.size(-1), device=indices.device) < counts[..., None]
+            table = table.scatter(-1, torch.where(listed, indices, columns).long(), kind)
+    return table[..., :columns]
+
+
+def _kept_table(mask: Any, columns: int) -> Tensor:
+    """All layers share a BlockMask, so its table is kept until one of its lists is written."""
+    lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+    given = [x for x in lists if x is not None]
+    if (
+        is_compiling()
+        or any(type(x) is not Tensor or x.is_inference() for x in given)
+        or torch.is_inference_mode_enabled()
+        or (given[0].is_cuda and torch.cuda.is_current_stream_capturing())
+    ):
+        return _table_of(lists, columns)
+    state = columns, *[(id(x), x._version) for x in given]
+    if _tables.get(mask, (None,))[0] != state:
+        _tables[mask] = state, lists, _table_of(lists, columns)  # the lists keep their ids taken
+    return _tables[mask][2]
+
+
+def _block_of(index: Any, size: int) -> Any:
+    return index // size if size & (size - 1) else index >> size.bit_length() - 1
+
+
+def _mask_mod_of(mask: Any, query: Tensor, key: Tensor) -> Any:
+    mask_mod, (height, width) = mask.mask_mod, mask.BLOCK_SIZE
+    if height == width == _NO_BLOCKS:
+        return mask_mod
+    lengths = query.size(2), key.size(2)
+    if tuple(mask.seq_lengths) != lengths:
+        raise ValueError(
+            f"block_mask was created for lengths {tuple(mask.seq_lengths)}, "
+            f"but query and key have {lengths}"
+        )
+    table = _kept_table(mask, -(-lengths[1] // width))
+    table = table[(None,) * (4 - table.ndim)]
+    if table.size(0) not in (1, query.size(0)) or table.size(1) not in (1, query.size(1)):
+        raise ValueError(
+            f"block_mask was created for a batch and heads of {tuple(table.shape[:2])}, "
+            f"but query has {tuple(query.shape[:2])}"
+        )
+    by_batch, by_head = table.size(0) > 1, table.size(1) > 1
+
+    def keeps(b: Any, h: Any, i: Any, j: Any) -> Any:
+        kind = table[
+            b if by_batch else 0, h if by_head else 0, _block_of(i, height), _block_of(j, width)
+        ]
+        return (kind == _FULL) | ((kind == _PARTIAL) & mask_mod(b, h, i, j))
+
+    return keeps
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Any,
+    block_mask: Any,
+    scale: float | None,
+    enable_gqa: bool,
+    return_lse: bool,
+    kernel_options: Any,
+    return_aux: Any,
+) -> Any:
+    if query.ndim != 4 or key.ndim != 4 or value.ndim != 4:
+        raise ValueError("query, key and value must be (batch, heads, tokens, dim)")
+    if not enable_gqa and query.size(1) != key.size(1):
+        raise ValueError(
+            f"query has {query.size(1)} heads and key has {key.size(1)}; set enable_gqa=True"
+        )
+    if return_lse and return_aux is not None:
+        raise ValueError("return_lse and return_aux cannot both be given")
+    if kernel_options and not is_compiling():
+        logging.getLogger("rapt").info(
+            "kernel_options tune PyTorch's kernels, and Rapt has no use for %s", kernel_options
+        )
+    if key.size(0) == 1:
+        key, value = (x.expand(query.size(0), -1, -1, -1) for x in (key, value))
+
+    options = {"heads_first": True, "align": "top_left", "scale": scale, "score_mod": score_mod}
+    if block_mask is not None:
+        options["mask_mod"] = _mask_mod_of(block_mask, query, key)
+    extras: tuple[str, ...] = ("lse",) if return_lse or (return_aux and return_aux.lse) else ()
+    if return_aux and return_aux.max_scores:
+        if query.element_size() == 1:
+            raise UnsupportedError("max_scores cannot be given for fp8 queries")
+        extras += ("stats", "max_logit")  # with the second, a row's reference is its largest score
+    results = _calls.attention_with_functions(query, key, value, extras, options)
+    out, *rest = results if extras else (results,)
+    out, named = _calls.in_order_of(query, out), dict(zip(extras, rest, strict=True))
+    if return_aux is not None:
+        return out, AuxOutput(
+            named.get("lse"), named["stats"][..., 0] if "stats" in named else None
+        )
+    return (out, named["lse"]) if return_lse else out
