@@ -167,10 +167,10 @@ def uncompiled_flex(case, x):
 @pytest.mark.parametrize("name", PATTERNS)
 def test_patterns_are_right_and_timed(device, name):
     for case in PATTERNS[name]:
-        row = measure(
-            case, {"rapt": _implementations.installed(CPU)["rapt"]}, ONCE, torch.device(device)
-        )
-        assert list(row.rates) == ["rapt"], (row.wrong, row.refused)
+        ways = {"rapt": _implementations.installed(CPU)["rapt"]}
+        ways |= {"rapt-flex": _implementations.rapt_flex} if case.pattern else {}
+        row = measure(case, ways, ONCE, torch.device(device))
+        assert list(row.rates) == list(ways), (row.wrong, row.refused)
 
 
 @pytest.mark.parametrize("name", PATTERNS)

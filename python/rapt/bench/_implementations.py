@@ -190,6 +190,15 @@ def _flex(case: Case, x: Inputs, backend: str | None = None) -> Call:
     return lambda: compiled(q, k, v, **options).transpose(1, 2)
 
 
+def rapt_flex(case: Case, x: Inputs) -> Call:
+    """Rapt with the very functions that FlexAttention is given."""
+    if not case.pattern:
+        raise NotImplementedError("is timed only with a pattern")
+    options = flex_options(case, x)
+    q, k, v = (t.transpose(1, 2) for t in (x.q, x.k, x.v))
+    return lambda: rapt.flex_attention(q, k, v, **options).transpose(1, 2)
+
+
 def flash_attention(version: int, module: ModuleType, case: Case, x: Inputs) -> Call:
     """A flash-attention package of major version 2, 3 or 4."""
     native = ("", "softcap", "alibi") if version == 2 else ("", "softcap")
@@ -235,6 +244,7 @@ def installed(device: torch.device) -> dict[str, Implementation]:
     found: dict[str, Implementation] = {"rapt": _rapt}
     if device.type == "cpu":
         return found | {"torch": functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION)}
+    found["rapt-flex"] = rapt_flex
     found["cudnn"] = functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION)
     found["fa2"] = _fa2
     found["efficient"] = functools.partial(_sdpa, SDPBackend.EFFICIENT_ATTENTION)
