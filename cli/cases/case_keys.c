@@ -49,7 +49,7 @@ static const char *const switches[] = {"0|no|false|off", "1|yes|true|on", NULL};
 static const case_key keys[] = {
     {"name", TEXT, AT(name), NULL, "what reports call the case"},
     {"group", TEXT, AT(group), NULL, "a name for a set of cases"},
-    {"passes", SET, AT(passes), passes, "fwd, bwd or fwd/bwd (default: all that the options allow)"},
+    {"passes", SET, AT(passes), passes, "fwd, bwd or fwd/bwd (default: all that apply)"},
     {"dtype", CHOICE, AT(dtype), types, "of q: fp32, fp16, bf16 (default), e4m3 or e4m3fnuz"},
     {"batch", COUNT, AT(batch), NULL, "sequences (default 1)"},
     {"heads_q", COUNT, AT(heads_q), NULL, "query heads (default 8); also --heads"},

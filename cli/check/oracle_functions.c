@@ -70,8 +70,16 @@ static double sigmoid(double x) {
     X(COS, cos(x), -sin(x), 0, 0)
 #define INPUTS(X)                                                                                  \
     X(CONSTANT, 0)                                                                                 \
-    X(NUMBER, 0) X(EXTENT, 0) X(STRIDE, 0) X(LOAD, 0) X(SCORE, 0) X(BATCH, 0) X(HEAD, 0)           \
-        X(QUERY, 0) X(KEY, 0) X(DISTANCE, 0)
+    X(NUMBER, 0)                                                                                   \
+    X(EXTENT, 0)                                                                                   \
+    X(STRIDE, 0)                                                                                   \
+    X(LOAD, 0)                                                                                     \
+    X(SCORE, 0)                                                                                    \
+    X(BATCH, 0)                                                                                    \
+    X(HEAD, 0)                                                                                     \
+    X(QUERY, 0)                                                                                    \
+    X(KEY, 0)                                                                                      \
+    X(DISTANCE, 0)
 
 #define NUMBERED(name, ...) IS_##name,
 #define NAMED(name, ...) #name,

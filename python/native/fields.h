@@ -32,11 +32,11 @@ typedef struct field {
     rapt_axis axes[4];
 } field;
 
+#define FOUR_CAPTURED(X, role, a, b, c, d)                                                         \
+    X(a, CAPTURED, role, 0) X(b, CAPTURED, role, 0) X(c, CAPTURED, role, 0) X(d, CAPTURED, role, 0)
 #define EACH_CAPTURED(X, name, role)                                                               \
-    X(name##0, CAPTURED, role, 0)                                                                  \
-    X(name##1, CAPTURED, role, 0)                                                                  \
-    X(name##2, CAPTURED, role, 0) X(name##3, CAPTURED, role, 0) X(name##4, CAPTURED, role, 0)      \
-        X(name##5, CAPTURED, role, 0) X(name##6, CAPTURED, role, 0) X(name##7, CAPTURED, role, 0)
+    FOUR_CAPTURED(X, role, name##0, name##1, name##2, name##3)                                     \
+    FOUR_CAPTURED(X, role, name##4, name##5, name##6, name##7)
 _Static_assert(RAPT_MAX_CAPTURED == 8, "EACH_CAPTURED must name them all");
 
 /* The arguments that rapt_problem has no field for, or several. */
