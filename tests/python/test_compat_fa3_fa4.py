@@ -141,6 +141,27 @@ def test_fa4_block_lists(device):
     check(out, q, k, v, block_mask=seen, block_size=128)
     with pytest.raises(ValueError, match="block_size"):
         fa4.flash_attn_func(q, k, v, block_sparse_tensors=lists[:4])
+    out, _ = fa4.flash_attn_varlen_func(q, k, v, block_sparse_tensors=lists)
+    check(out, q, k, v, block_mask=seen, block_size=128)
+
+
+def test_fa4_block_lists_of_packed_sequences(device):
+    """The sequences have 2 x 3, 0 x 1 and 1 x 2 blocks of 16 queries and 8 keys."""
+    q, k, v = normal(device, (30, 2, DIM), *[(40, 2, DIM)] * 2)
+    offsets = {
+        "q_offsets": int32(device, [0, 20, 20, 30]),
+        "k_offsets": int32(device, [0, 22, 25, 40]),
+    }
+    partial = int32(device, [[1, 0, 1]]), int32(device, [[2, 9, 9, 0, 0, 0, 1, 0]])
+    full = int32(device, [[1, 2, 0]]), int32(device, [[0, 1, 1, 2, 1, -1, 0, 0]])
+    lists = (*partial, *full, int32(device, [0, 2, 2, 3]), int32(device, [0, 6, 6, 8]), (16, 8))
+    seen = torch.zeros(30, 40, dtype=torch.bool, device=device)
+    seen[:16, :8] = seen[:16, 16:22] = seen[16:20, 8:22] = seen[20:, 33:] = True
+    packing = {"cu_seqlens_q": offsets["q_offsets"], "cu_seqlens_k": offsets["k_offsets"]}
+    out, _ = fa4.flash_attn_varlen_func(q, k, v, block_sparse_tensors=lists, **packing)
+    check(out, q, k, v, mask=seen, **offsets)
+    with pytest.raises(ValueError, match="cu_total_m_blocks"):
+        fa4.flash_attn_varlen_func(q, k, v, block_sparse_tensors=lists[:4], **packing)
 
 
 @pytest.mark.parametrize("function", [fa4.flash_attn_func, fa4.flash_attn_varlen_func])

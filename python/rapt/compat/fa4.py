@@ -14,6 +14,7 @@ from torch import Tensor
 
 import rapt
 
+from . import _block_lists
 from . import _conventions as flash
 from ._conventions import Options
 
@@ -24,15 +25,11 @@ Window = tuple[int | None, int | None]
 Result = tuple[Tensor, Tensor | None]
 Modifier = Callable[..., Any]
 
-_CUTE_CODE = "it belongs to CuTe-DSL code, which Rapt cannot run; pass rapt.attention a"
+_CUTE_CODE = "it belongs to CuTe-DSL code, which Rapt cannot run; pass rapt.attention a function"
 _REFUSALS = {
-    "score_mod": f"{_CUTE_CODE} bias",
-    "score_mod_bwd": f"{_CUTE_CODE} bias",
-    "mask_mod": f"{_CUTE_CODE} mask",
-    "aux_tensors": f"{_CUTE_CODE} bias or a mask",
-    "aux_scalars": f"{_CUTE_CODE} bias or a mask",
+    **dict.fromkeys(("score_mod", "score_mod_bwd", "mask_mod"), _CUTE_CODE),
+    **dict.fromkeys(("aux_tensors", "aux_scalars"), _CUTE_CODE),
     "gather_kv_indices": "pass rapt.attention a mask of the chosen keys",
-    "block_sparse_tensors": "only flash_attn_func takes block lists",
 }
 
 
@@ -52,24 +49,23 @@ def _band(causal: bool, window_size: Window) -> Options:
     return {"causal": right == 0, "window": None if window == (None, None) else window}
 
 
-def _listed_blocks(counts: Tensor, indices: Tensor, blocks: int) -> Tensor:
-    listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-    spare = torch.where(listed, indices, blocks).long()
-    return listed.new_zeros(*spare.shape[:-1], blocks + 1).scatter(-1, spare, True)[..., :blocks]
+def _lengths(used: Tensor | None, offsets: Tensor | None) -> Tensor | None:
+    return offsets.diff() if used is None and offsets is not None else used
 
 
-def _block_mask(lists: Sequence[Any] | None, keys: int) -> Options:
-    """Without a mask_mod, the partial and the full blocks are alike: both are seen whole."""
-    if lists is None:
-        return {}
-    block_size = lists[6] if len(lists) > 6 else None
-    if block_size is None:
-        raise ValueError("block_sparse_tensors.block_size must be given, as (queries, keys)")
-    blocks = -(-keys // block_size[1])
-    seen = _listed_blocks(lists[0], lists[1], blocks)
-    if lists[2] is not None:
-        seen = seen | _listed_blocks(lists[2], lists[3], blocks)
-    return {"block_mask": seen, "block_size": tuple(block_size)}
+def _varlen_blocks(lists: Sequence[Any], v: Tensor, options: Options) -> Options:
+    q_lengths, k_lengths = (
+        _lengths(options[f"{x}_lengths"], options.get(f"{x}_offsets")) for x in "qk"
+    )
+    keys = v.shape[-3] * (1 if options["page_table"] is None else options["page_table"].shape[1])
+    if not _block_lists.are_packed(lists):
+        if options.get("q_offsets") is not None or options.get("k_offsets") is not None:
+            raise ValueError("packed sequences need block_sparse_tensors.cu_total_m_blocks")
+        return _block_lists.of_batch(lists, keys)
+    if q_lengths is None:
+        raise ValueError("block_sparse_tensors.cu_total_m_blocks needs cu_seqlens_q or seqused_q")
+    k_lengths = torch.full_like(q_lengths, keys) if k_lengths is None else k_lengths
+    return _block_lists.of_packed(lists, q_lengths, k_lengths)
 
 
 def _attend(
@@ -126,7 +122,8 @@ def flash_attn_func(
     if block_sparse_tensors is None and block_sparse_tensors_bwd is not None:
         raise ValueError("block_sparse_tensors_bwd needs block_sparse_tensors")
     options = _band(causal, window_size) | flash.scores(softmax_scale, softcap, deterministic)
-    options |= _block_mask(block_sparse_tensors, v.shape[-3])
+    if block_sparse_tensors is not None:
+        options |= _block_lists.of_batch(block_sparse_tensors, v.shape[-3])
     options["splits"] = flash.splits(num_splits)
     return _attend(q, k, v, qv, learnable_sink, return_lse, options)
 
@@ -171,12 +168,13 @@ def flash_attn_varlen_func(
     """
     _refuse(score_mod=score_mod, score_mod_bwd=score_mod_bwd, mask_mod=mask_mod)
     _refuse(aux_tensors=aux_tensors, aux_scalars=aux_scalars, gather_kv_indices=gather_kv_indices)
-    _refuse(block_sparse_tensors=block_sparse_tensors)
     options = flash.packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     options["q_lengths"] = flash.index_array(seqused_q)
     options["k_lengths"] = flash.index_array(seqused_k)
     options["page_table"] = flash.index_array(page_table)
     options |= _band(causal, window_size) | flash.scores(softmax_scale, softcap, deterministic)
+    if block_sparse_tensors is not None:
+        options |= _varlen_blocks(block_sparse_tensors, v, options)
     if seqlen_k_per_split is None:
         options["splits"] = flash.splits(num_splits)
     else:
