@@ -215,11 +215,11 @@ def test_what_rapt_lacks_is_refused_by_vllm():
 
     usual = {"head_size": 128, "dtype": torch.bfloat16, "kv_cache_dtype": "fp8", "block_size": 16}
     usual |= {"has_sink": True, "use_per_head_quant_scales": True, "attn_type": "encoder_decoder"}
-    usual |= {"use_mla": False, "use_sparse": False, "use_mm_prefix": False}
+    usual |= {"use_mla": False, "use_sparse": False, "use_mm_prefix": True}
     usual |= {"use_dcp": True, "use_batch_invariant": True, "use_non_causal": True}
     usual["device_capability"] = DeviceCapability(8, 0)
     assert RaptBackend.validate_configuration(**usual) == []
-    lacking = dict.fromkeys(["use_mla", "use_sparse", "use_mm_prefix", "use_rswa", "use_pcp"], True)
+    lacking = dict.fromkeys(["use_mla", "use_sparse", "use_rswa", "use_pcp"], True)
     lacking |= {"head_size": 576, "dtype": torch.float32, "kv_cache_dtype": "fp8_e5m2"}
     for name, value in lacking.items():
         assert RaptBackend.validate_configuration(**usual | {name: value}), name

@@ -104,6 +104,35 @@ def test_drafts_whose_lengths_advance_in_place(backend, causal):
     check(attend(backend.RaptImpl(HEADS, DIM, SCALE, KV_HEADS), q, rows, step), q, rows, common)
 
 
+@pytest.mark.parametrize("window", [None, 16, 6])
+def test_the_tokens_of_an_image_see_each_other(backend, window):
+    """The step cuts a span at each of its ends."""
+    earlier, new, spans = (
+        [20, 9, 0],
+        [18, 1, 12],
+        {0: [(15, 24), (30, 41)], 1: [(2, 5)], 2: [(3, 8)]},
+    )
+    q, rows = torch.randn(sum(new), HEADS, DIM), torch.randn(9, KV_HEADS, 16, 2 * DIM)
+    common = batch(earlier, new, torch.randperm(9).int().view(3, 3))
+    common.mm_req_doc_ranges = spans
+    step = builder_of(backend.RaptBackend, 16).build(0, common)
+    impl = backend.RaptImpl(HEADS, DIM, SCALE, KV_HEADS, sliding_window=window)
+    layer = SimpleNamespace(**vars(UNSCALED), use_mm_prefix=True)
+    if window == 6:
+        with pytest.raises(rapt.UnsupportedError, match="a span of 12 tokens exceeds the window"):
+            attend(impl, q, rows, step, layer)
+        layer.mm_prefix_clamp_sliding_window = True
+    out, keys, seen = attend(impl, q, rows, step, layer), torch.arange(48), []
+    for b in range(3):
+        for i in range(earlier[b], earlier[b] + new[b]):
+            own = [
+                (first <= keys) & (keys <= last) for first, last in spans[b] if first <= i <= last
+            ]
+            seen.append(((keys <= i) | (own[0] if own else False)) & (i - keys < (window or 48)))
+    common.causal = False
+    check(out, q, rows, common, mask=torch.stack(seen))
+
+
 def test_chunked_local_attention_in_a_second_group_of_layers(backend):
     from vllm.model_executor.layers.attention import chunked_local_attention as local
 

@@ -15,6 +15,8 @@ import rapt
 
 # A query moved this far sees all of its sequence, even under a causal mask.
 _PAST_EVERY_KEY = 1 << 27
+# A sequence's last query has the position lengths[b] - 1, and the row offsets[b + 1] - 1.
+_CAUSAL_OR_IN_SPAN = "kv_idx <= max(q_idx, ends[offsets[b + 1] - lengths[b] + q_idx])"
 
 
 @dataclass
@@ -35,6 +37,9 @@ class Step:
     table_rows: Tensor | None = None  # each sequence's row of a table that holds all requests
     context_lens: Tensor | None = None  # this rank's share of the earlier tokens
     shared_prefix: int = 0  # keys that the sequences are expected to begin with alike
+    # A span is a run of tokens that all see each other, as an image's do.
+    span_ends: Tensor | None = None  # for each row, its span's last position, or -1
+    longest_span: int = 0
 
 
 class Cache(NamedTuple):
@@ -123,6 +128,26 @@ class Layer:
 
     def attend(self, q: Tensor, cache: Cache, step: Step, out: Tensor) -> None:
         rapt.forward(q, cache.k, cache.v, out=out, **self._over_cache(step, step.causal, cache))
+
+    def attend_in_spans(
+        self, q: Tensor, cache: Cache, step: Step, out: Tensor, window_cuts_spans: bool
+    ) -> None:
+        """A query also sees the later keys of its span. The earlier ones lie in its window."""
+        if step.causal is not True or step.context_lens is not None:
+            raise rapt.UnsupportedError(
+                "Rapt takes spans only in a causal step, on one rank's cache"
+            )
+        if self.reach is not None and step.longest_span > self.reach + 1 and not window_cuts_spans:
+            raise rapt.UnsupportedError(f"a span of {step.longest_span} tokens exceeds the window")
+        options = self._over_cache(step, True, cache)
+        if step.span_ends is not None:
+            rows = {
+                "ends": step.span_ends,
+                "offsets": step.query_start_loc,
+                "lengths": step.seq_lens,
+            }
+            options |= {"causal": False, "mask_mod": _CAUSAL_OR_IN_SPAN, "captured": rows}
+        rapt.forward(q, cache.k, cache.v, out=out, **options)
 
     def encode(self, q: Tensor, k: Tensor, v: Tensor, step: Step, out: Tensor) -> None:
         """Attention in both directions, with no cache."""

@@ -23,7 +23,7 @@ try:
         AttentionMetadataBuilder,
         AttentionType,
     )
-    from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
+    from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges, get_dcp_local_seq_lens
 except ImportError as error:
     raise ImportError(f"Rapt's back end needs vLLM 0.36: {error}") from error
 
@@ -36,8 +36,8 @@ def _yes() -> bool:
 
 
 class RaptBackend(AttentionBackend):
-    """What Rapt takes. vLLM refuses the rest by name: MLA, sparse attention, image spans that see
-    each other, a prefix beside a window, and prefill context parallelism."""
+    """What Rapt takes. vLLM refuses the rest by name: MLA, sparse attention, a prefix beside a
+    window, and prefill context parallelism."""
 
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
     supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
@@ -45,6 +45,7 @@ class RaptBackend(AttentionBackend):
 
     supports_sink = staticmethod(_yes)
     supports_sliding_window = staticmethod(_yes)
+    supports_mm_prefix = staticmethod(_yes)
     supports_non_causal = staticmethod(_yes)
     supports_batch_invariance = staticmethod(_yes)
     supports_per_head_quant_scales = staticmethod(_yes)
@@ -114,6 +115,28 @@ class RaptBuilder(AttentionMetadataBuilder):
             rows = max(vllm_config.scheduler_config.max_num_seqs, largest_graph)
             self.context_lens = torch.zeros(rows, dtype=torch.int32, device=device)
 
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
+        """Only a step with spans runs the kernel that knows them, and a graph could not switch."""
+        if vllm_config.model_config.is_mm_prefix_lm:
+            return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+        return cls._cudagraph_support
+
+    def _spans(self, common: Any) -> dict[str, Any]:
+        if not common.mm_req_doc_ranges:
+            return {}
+        spans = torch.empty(common.num_actual_tokens, 2, dtype=torch.int32, device="cpu")
+        host = common.query_start_loc_cpu, common.seq_lens_cpu_upper_bound
+        rows = fill_mm_prefix_query_ranges(spans.numpy(), common.mm_req_doc_ranges, *host)
+        if not rows:
+            return {}
+        firsts, ends = spans[:rows].unbind(1)
+        has_later_keys = common.max_query_len > 1
+        return {
+            "span_ends": ends.to(self.device) if has_later_keys else None,
+            "longest_span": int((ends - firsts).max()) + 1,
+        }
+
     def _context_lens(self, common: Any) -> Tensor | None:
         if self.ranks == 1:
             return None
@@ -138,6 +161,7 @@ class RaptBuilder(AttentionMetadataBuilder):
             slot_mapping=common.slot_mapping,
             context_lens=self._context_lens(common),
             shared_prefix=self.shared_prefix,
+            **self._spans(common),
         )
 
     def update_block_table(self, metadata: Step, blk_table: Tensor, slot_mapping: Tensor) -> Step:
@@ -213,6 +237,9 @@ class RaptImpl(AttentionImpl):
         q, out = query[rows], output[rows]
         if self.attn_type in _WITHOUT_CACHE:
             self.layer.encode(q, key[rows], value[rows], step, out)
+        elif step.longest_span and self.attn_type == AttentionType.DECODER and layer.use_mm_prefix:
+            cuts = getattr(layer, "mm_prefix_clamp_sliding_window", False)
+            self.layer.attend_in_spans(q, self._cache(layer, kv_cache), step, out, cuts)
         elif step.context_lens is None:
             self.layer.attend(q, self._cache(layer, kv_cache), step, out)
         elif self.attn_type == AttentionType.DECODER and self.kv_sharing_target_layer_name is None:
