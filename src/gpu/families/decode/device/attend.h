@@ -50,44 +50,50 @@ RAPT_INLINE int steps_of(const segment *s) {
     return rapt_ceil_div(s->columns.end - s->columns.begin, TILE_K);
 }
 
-/* Starts loading the queries and the first tiles. */
+RAPT_INLINE void load_first_tiles(const rapt_decode_arguments *a, loader *l, int steps) {
+    RAPT_NO_UNROLL
+    for (int stage = 0; stage < STAGES - 1; stage++) {
+        if (stage < steps) load_tile(&a->problem, find_next_key(a, l), stage);
+        rapt_copy_commit();
+    }
+}
+
+/* Starts loading the queries and, unless they have yet to be chosen, the first tiles. */
 RAPT_INLINE loader open_segment(const rapt_decode_arguments *a, const segment *s) {
     const rapt_problem *p = &a->problem;
     const rapt_decode_unit *unit = &s->record.unit;
     int steps = steps_of(s);
-    loader l = loader_of(a, s);
+    loader l = loader_of(a, s, 0);
     if (steps) load_queries(a, unit, &p->q, (int)p->dim_qk, query_tile());
     if (steps && LATENT) load_queries(a, unit, &p->qv, (int)p->dim_v, latent_query_tile());
-    RAPT_NO_UNROLL
-    for (int stage = 0; stage < STAGES - 1; stage++) {
-        if (stage < steps) load_tile(p, find_next_key(a, &l), stage);
+    if (SKIPS) {
         rapt_copy_commit();
+    } else {
+        load_first_tiles(a, &l, steps);
     }
     return l;
 }
 
 /* Loads come back in order. Page numbers and masks are therefore fetched ahead of a step's barrier,
  * where they queue behind no tile that the next step could do without. */
-RAPT_INLINE void attend_segment(const rapt_decode_arguments *a, const segment *s, loader l,
-                                warp_state *w) {
+RAPT_INLINE void take_steps(const rapt_decode_arguments *a, const segment *s, loader l, route tiles,
+                            int steps, warp_state *w) {
     const rapt_problem *p = &a->problem;
-    int steps = steps_of(s);
-    start_rows(a, s, w);
-    if (!steps) return;
     extras fetched;
     fetch_extras(p, s, w, s->columns.begin, &fetched);
     descale_fetch factors;
     start_descales(a, s, &factors);
 
-    int stage = 0;
+    int stage = 0, next = s->columns.begin;
     RAPT_NO_UNROLL
     for (int step = 0; step < steps; step++) {
-        int first = s->columns.begin + step * TILE_K;
+        int first = SKIPS ? next : s->columns.begin + step * TILE_K;
+        next = first + advance(&tiles);
         adjustments adjust;
         read_extras(p, s, w, first, &fetched, &adjust);
-        fetch_extras(p, s, w, first + TILE_K, &fetched);
+        fetch_extras(p, s, w, next, &fetched);
         read_descales(&factors, &adjust.descale);
-        fetch_descales(a, s, first + TILE_K, &factors);
+        fetch_descales(a, s, next, &factors);
         found_key found = find_next_key(a, &l);
         if (STAGES == 1) {
             rapt_barrier();
@@ -103,6 +109,37 @@ RAPT_INLINE void attend_segment(const rapt_decode_arguments *a, const segment *s
         }
         attend_tile(p, s, w, &adjust, stage, first);
         stage = stage + 1 == STAGES ? 0 : stage + 1;
+    }
+}
+
+/* The ring fills and drains once for every RAPT_LANES tiles of which any is shown. */
+RAPT_INLINE void attend_shown_tiles(const rapt_decode_arguments *a, const segment *s,
+                                    warp_state *w) {
+    RAPT_NO_UNROLL
+    for (int begin = s->columns.begin; begin < s->columns.end; begin += RAPT_LANES * TILE_K) {
+        route tiles = shown_tiles(a, s, begin);
+        if (!tiles) continue;
+        int passed = rapt_lowest_bit(tiles), steps = 0;
+        for (route left = tiles; left; left &= left - 1) steps++;
+        segment rest = *s;
+        rest.columns.begin = begin + passed * TILE_K;
+        loader l = loader_of(a, &rest, tiles >> passed);
+        load_first_tiles(a, &l, steps);
+        take_steps(a, &rest, l, tiles >> passed, steps, w);
+        rapt_barrier();
+    }
+    rapt_copy_wait(0); /* for the queries, if no tile was shown */
+}
+
+RAPT_INLINE void attend_segment(const rapt_decode_arguments *a, const segment *s, loader l,
+                                warp_state *w) {
+    int steps = steps_of(s);
+    start_rows(a, s, w);
+    if (!steps) return;
+    if (SKIPS) {
+        attend_shown_tiles(a, s, w);
+    } else {
+        take_steps(a, s, l, 0, steps, w);
     }
 }
 
@@ -216,7 +253,7 @@ RAPT_INLINE void attend(const rapt_decode_arguments *a) {
         if (rehearses) s = rehearsal(a);
         rehearses = false;
         take_over(a, &started);
-        loader l = {0, 0, 0, 0, 0};
+        loader l = {0, 0, 0, 0, 0, 0};
         if (s.record.unit.rows) l = open_segment(a, &s);
         scheduled = !unchecked || !guessed_wrong(a);
         unchecked = false;

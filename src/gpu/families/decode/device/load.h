@@ -3,7 +3,7 @@
 #ifndef RAPT_KERNELS_DECODE_LOAD_H
 #define RAPT_KERNELS_DECODE_LOAD_H
 
-#include "gpu/families/decode/device/schedule.h"
+#include "gpu/families/decode/device/skip.h"
 #include "gpu/side/device/piece.h"
 
 /* The threads that copy one key, and how many keys of a tile each helps to copy. */
@@ -55,6 +55,7 @@ typedef struct loader {
     int entry, kv_head;
     int token, end; /* this lane's key of the next tile, and the segment's end */
     int page;
+    route tiles; /* from that tile on */
 } loader;
 
 /* The addresses of a lane's key and value, or 0. */
@@ -77,11 +78,15 @@ RAPT_INLINE void fetch_page(const rapt_decode_arguments *a, loader *l) {
         p->page_table[l->entry * p->page_table_stride + rapt_quotient(l->token, a->page_size)];
 }
 
-RAPT_INLINE loader loader_of(const rapt_decode_arguments *a, const segment *s) {
+RAPT_INLINE loader loader_of(const rapt_decode_arguments *a, const segment *s, route tiles) {
     int entry = rapt_cache_entry(&a->problem, s->record.unit.b);
     int key = rapt_lane() % PASSES * PASS_KEYS + load_key();
-    loader l = {rapt_max(entry, 0), s->record.unit.kv_head, s->first_key + s->columns.begin + key,
-                entry < 0 ? 0 : s->first_key + s->columns.end, 0};
+    loader l = {rapt_max(entry, 0),
+                s->record.unit.kv_head,
+                s->first_key + s->columns.begin + key,
+                entry < 0 ? 0 : s->first_key + s->columns.end,
+                0,
+                tiles};
     fetch_page(a, &l);
     return l;
 }
@@ -98,7 +103,7 @@ RAPT_INLINE found_key find_next_key(const rapt_decode_arguments *a, loader *l) {
         place.entry = rapt_checked_page(p, l->page);
         place.token = rapt_remainder(l->token, a->page_size);
     }
-    l->token += TILE_K;
+    l->token += advance(&l->tiles);
     fetch_page(a, l);
     found_key found = {row_address(&p->k, place, l->kv_head),
                        row_address(&p->v, place, l->kv_head)};
