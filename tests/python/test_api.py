@@ -260,7 +260,8 @@ def test_devices_start_with_the_cpu():
 
 def test_the_reference_lists_every_option():
     root = Path(__file__).parents[2]
-    names = rapt._native.fields
+    # Users give these as the dicts `captured` and `d_captured`.
+    names = {re.sub(r"captured_.*", "captured", name) for name in rapt._native.fields}
     documented = set(re.findall(r"\w+", (root / "docs/python.md").read_text()))
     assert len(names) > 60 and set(names) <= documented
 

@@ -5,7 +5,7 @@ import torch
 
 masks = pytest.importorskip("transformers.masking_utils")
 
-from rapt.transformers import attention_forward, make_mask  # noqa: E402
+from rapt.transformers import _traced, attention_forward, make_mask  # noqa: E402
 
 KEYS = 12
 STEPS = torch.arange(KEYS + 4)
@@ -64,6 +64,39 @@ def test_the_same_keys_as_the_dense_mask(name, stage):
         expected = masks.sdpa_mask(*arguments, allow_is_causal_skip=False)
         assert torch.equal(attended(mask, queries), expected)
         assert mask.built is None and ("mask" in mask.options) == (name in UNSTRUCTURED)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("name", UNSTRUCTURED)
+def test_a_large_mask_of_no_structure_becomes_a_function(name, stage, monkeypatch):
+    monkeypatch.setattr(_traced, "MOST_DENSE_PAIRS", 0)
+    queries, q_offset, kv_offset = STAGES[stage]
+    for padding in PADDINGS.values():
+        arguments = (2, queries, KEYS, q_offset, kv_offset, UNSTRUCTURED[name], padding)
+        mask = make_mask(*arguments, use_vmap=True)
+        expected = masks.sdpa_mask(*arguments, allow_is_causal_skip=False)
+        assert torch.equal(attended(mask, queries), expected)
+        assert mask.built is None and "mask_mod" in mask.options
+
+
+def test_a_mask_is_built_where_a_function_will_not_do(monkeypatch):
+    monkeypatch.setattr(_traced, "MOST_DENSE_PAIRS", 0)
+    tables = [STEPS + n for n in range(9)]
+    untraceable = (
+        lambda b, h, q, k: torch.lgamma(k + 1.0) < q,
+        lambda b, h, q, k: sum(table[k] for table in tables) % 7 != q,
+    )
+    for function in untraceable:
+        mask = make_mask(2, KEYS, KEYS, mask_function=function, use_vmap=True)
+        expected = masks.sdpa_mask(2, KEYS, KEYS, 0, 0, function, allow_is_causal_skip=False)
+        assert torch.equal(attended(mask, KEYS), expected) and "mask" in mask.options
+
+
+def test_a_traced_mask_can_enter_a_compiled_layer(monkeypatch):
+    monkeypatch.setattr(_traced, "MOST_DENSE_PAIRS", 0)
+    mask = make_mask(2, KEYS, KEYS, 0, 0, UNSTRUCTURED["prefix"], PADDINGS["left"], use_vmap=True)
+    compiled = torch.compile(attended, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(mask, KEYS, torch.nn.Identity()), attended(mask, KEYS))
 
 
 def test_a_model_that_edits_the_mask_is_obeyed():

@@ -46,10 +46,14 @@ def _stated_band(is_causal: bool | None, window: int | tuple[int, int] | None) -
     return {"causal": causal, "window": sides}
 
 
-def _mask_options(mask: Tensor, q: Tensor, k: Tensor, need_dense: bool) -> Options:
+def _mask_options(
+    mask: Tensor, q: Tensor, k: Tensor, need_dense: bool, has_offsets: bool
+) -> Options:
+    """With offsets, a function's indices would count from each sequence, and not from the row."""
     if isinstance(mask, LazyMask):
         fits = mask.shape == (q.shape[0], 1, q.shape[1], k.shape[1])
         unpackable = need_dense and "q_offsets" in mask.options
+        unpackable |= has_offsets and "mask_mod" in mask.options
         if mask.built is None and fits and not unpackable:
             return dict(mask.options)
         mask = mask.dense()
@@ -129,14 +133,7 @@ def attention_forward(
     q, k, v = (x.expand(batch, -1, -1, -1).transpose(1, 2) for x in (query, key, value))
     # These are indexed by (row, query, key), which packing several rows into one would break.
     per_pair = position_bias is not None or indices is not None
-
-    if attention_mask is None:
-        # transformers' own layers pass their window for flash-attention's sake, even where the
-        # model has chosen to mask nothing.
-        is_stock = type(module).__module__.startswith("transformers.")
-        options = _stated_band(is_causal, None if is_stock else sliding_window)
-    else:
-        options = _mask_options(attention_mask, q, k, need_dense=per_pair)
+    offsets = None
     if (
         cu_seq_lens_q is not None
         and cu_seq_lens_k is not None
@@ -144,12 +141,23 @@ def attention_forward(
             cu_seq_lens_q, keywords.get(DOCUMENTS_KEYWORD), module, attention_mask, q, k
         )
     ):
+        offsets = {"q_offsets": cu_seq_lens_q, "k_offsets": cu_seq_lens_k}
+
+    if attention_mask is None:
+        # transformers' own layers pass their window for flash-attention's sake, even where the
+        # model has chosen to mask nothing.
+        is_stock = type(module).__module__.startswith("transformers.")
+        options = _stated_band(is_causal, None if is_stock else sliding_window)
+    else:
+        options = _mask_options(
+            attention_mask, q, k, need_dense=per_pair, has_offsets=offsets is not None
+        )
+    if offsets:
         if batch > 1 and (per_pair or "mask" in options or "bias" in options):
             raise ValueError("cu_seq_lens_q with a dense mask or bias needs a batch of one row")
         if "align" in options or "k_starts" in options:
             raise ValueError("cu_seq_lens_q cannot be combined with padding, chunks or a cache")
-        options["q_offsets"] = cu_seq_lens_q.to(q.device, torch.int32)
-        options["k_offsets"] = cu_seq_lens_k.to(q.device, torch.int32)
+        options |= {name: x.to(q.device, torch.int32) for name, x in offsets.items()}
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
     if indices is not None:

@@ -19,6 +19,7 @@ from transformers.masking_utils import (
 from ._documents import Documents, is_readable, offsets_of
 from ._models import current
 from ._pattern import Pattern, read_pattern
+from ._traced import traced_options
 
 Options = dict[str, Any]
 MaskFunction = Callable[..., Any]
@@ -258,13 +259,15 @@ def make_mask(
         "use_vmap": use_vmap,
         "device": device,
     }
-    if pattern is None:
-        options = {"mask": sdpa_mask(**arguments, allow_is_causal_skip=False)}
-    else:
-        shape = (batch_size, q_length, kv_length)
-        options = _structured_options(pattern, shape, q_offset, kv_offset, attention_mask, device)
     # Code that gets past __torch_function__ to the storage reads NaN, not a wrong mask.
     like = torch.full((), torch.nan, dtype=dtype, device=device)
     like = like.expand(batch_size, 1, q_length, kv_length)
+    if pattern is None:
+        padding = prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        traced = traced_options(mask_function, q_offset, kv_offset, padding, like)
+        options = traced or {"mask": sdpa_mask(**arguments, allow_is_causal_skip=False)}
+    else:
+        shape = (batch_size, q_length, kv_length)
+        options = _structured_options(pattern, shape, q_offset, kv_offset, attention_mask, device)
     build = partial(eager_mask, **arguments, dtype=dtype)
     return LazyMask.of(like, options, build, has_documents=numbers is not None)
