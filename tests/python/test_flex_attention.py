@@ -80,6 +80,21 @@ def test_an_operation_keeps_pytorch_s_meaning(device, name):
     assert_same(rapt.flex_attention(q, k, v, score_mod), dense(q, k, v, score_mod), (q, k, v))
 
 
+@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+def test_short_rows_of_a_tensor_are_unrolled(device, compiler):
+    q, k, v = inputs()
+    places, chosen = torch.randn(TOKENS, 3, requires_grad=True), torch.randint(15, (TOKENS, 4))
+
+    def score_mod(s, b, h, i, j):
+        bonus = (chosen[i] == (j // 10).unsqueeze(-1)).any(dim=-1) + (chosen[j] > 7).sum(-1)
+        return s - ((places[i] - places[j]).pow(2).sum(-1) + 1).sqrt() + bonus
+
+    torch.compiler.reset()
+    attend = rapt.flex_attention
+    attend = torch.compile(attend, fullgraph=True, backend=compiler) if compiler else attend
+    assert_same(attend(q, k, v, score_mod), dense(q, k, v, score_mod), (q, places))
+
+
 def learned_pattern():
     table = torch.randn(HEADS, 2 * TOKENS, requires_grad=True)
     heat = torch.tensor(0.7, requires_grad=True)
@@ -126,7 +141,7 @@ def test_a_block_mask_s_lists_decide_before_its_function(device):
     mask = BlockMask.from_kv_blocks(*lists, 64, lambda b, h, i, j: j % 2 == 0, (TOKENS, TOKENS))
     expected = dense(q, k, v, None, lambda b, h, i, j: (j < 64) | (j < 128) & (j % 2 == 0))
     assert_same(rapt.flex_attention(q, k, v, block_mask=mask), expected)
-    mask.kv_num_blocks.zero_()
+    mask.kv_indices.fill_(-1)
     expected = dense(q, k, v, None, lambda b, h, i, j: j < 64)
     assert_same(rapt.flex_attention(q, k, v, block_mask=mask), expected)
 
@@ -210,7 +225,10 @@ class OwnGradient(torch.autograd.Function):
         (lambda s, b, h, i, j: torch.lgamma(s), "use the operation lgamma"),
         (lambda s, b, h, i, j: math.exp(s), "as Python numbers"),
         (lambda s, b, h, i, j: s + [1, 2][h], "index anything but a tensor"),
-        (lambda s, b, h, i, j: s + torch.ones(4, 4)[h], r"shape \(4,\) as one value"),
+        (lambda s, b, h, i, j: s + torch.ones(4, 4)[h], "a row of 4 values as one value"),
+        (lambda s, b, h, i, j: s + torch.ones(4, 4)[h].max(-1)[0], "max over an axis"),
+        (lambda s, b, h, i, j: s + torch.ones(4, 4)[h].unsqueeze(-1).sum(), "as one value"),
+        (lambda s, b, h, i, j: s + torch.ones(4, 99)[h].sum(), r"shape \(99,\) as one value"),
         (lambda s, b, h, i, j: s + (i + 2**40) % 3, "32 bits"),
     ],
 )

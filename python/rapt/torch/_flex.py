@@ -25,6 +25,7 @@ def _table_of(lists: tuple[Any, ...], columns: int) -> Tensor:
     for kind, (counts, indices) in ((_PARTIAL, lists[:2]), (_FULL, lists[2:])):
         if counts is not None:
             listed = torch.arange(indices.size(-1), device=indices.device) < counts[..., None]
+            listed = listed & (indices >= 0)  # PyTorch's PagedAttention lists a missing page as -1
             table = table.scatter(-1, torch.where(listed, indices, columns).long(), kind)
     return table[..., :columns]
 

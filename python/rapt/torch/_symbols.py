@@ -18,6 +18,7 @@ from rapt._native import UnsupportedError
 BOOL, INT, FLOAT = range(3)
 TYPE_NAMES = ("bool", "int", "float")
 _MOST_UNROLLED_POWER = 8
+_LONGEST_VECTOR = 16
 
 
 def refuse(what: str) -> NoReturn:
@@ -79,6 +80,13 @@ class _Rows(_Traced):
         self.tensor, self.indices = tensor, indices
 
 
+class _Vector(_Traced):
+    """A short row of values. Operations on it are unrolled."""
+
+    def __init__(self, items: list[Any]) -> None:
+        self.items = items
+
+
 def _kind_of(dtype: torch.dtype) -> int:
     if dtype.is_complex:
         refuse("use complex numbers")
@@ -111,6 +119,8 @@ def symbol(x: Any) -> Symbol:
         if rest.numel() != 1:
             refuse(f"use a tensor of shape {tuple(rest)} as one value; index all of its axes")
         return _read(rows.tensor, (*rows.indices, *[0] * len(rest)))
+    if isinstance(x, _Vector):
+        refuse(f"use a row of {len(x.items)} values as one value")
     if isinstance(x, (torch.SymInt, torch.SymFloat)):
         dtype = torch.int64 if isinstance(x, torch.SymInt) else torch.float32
         return symbol(torch.full((), cast(float, x), dtype=dtype))
@@ -310,6 +320,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "softplus": _unary("{0} > 20 ? {0} : log(1 + exp({0}))", least=FLOAT),
     "erf": _erf,
     "gelu": _gelu,
+    "unsqueeze": lambda x, dim: symbol(x),  # a single value broadcasts as it is
     "where": _where,
     "masked_fill": lambda x, mask, value: _where(mask, _as(symbol(x).kind, value), x),
     "isnan": lambda x: _emit("{} != {}", x, x, kind=BOOL),
@@ -373,14 +384,62 @@ def _with_width(operation: Any, result: Any, arguments: Any, keywords: Any) -> A
     return _typed(result, width if widths else None)
 
 
+def _items_of(x: Any) -> list[Any] | None:
+    if isinstance(x, _Vector):
+        return x.items
+    if not isinstance(x, (Tensor, _Rows)):
+        return None
+    rest = x.shape if isinstance(x, Tensor) else x.tensor.shape[len(x.indices) :]
+    if len(rest) != 1 or not 1 < rest[0] <= _LONGEST_VECTOR:
+        return None
+    return [_index(x, i) for i in range(rest[0])]
+
+
+_FOLDS = {"sum": "add", "any": "logical_or", "all": "logical_and"}
+
+
+def _fold(name: str, x: Any, dim: int | None = None) -> Any:
+    if dim not in (None, 0, -1):
+        refuse(f"take a {name} over axis {dim}")
+    items = [symbol(item) for item in _items_of(x) or [x]]
+    if name == "sum" and items[0].kind != FLOAT:
+        items = [_convert(item, torch.int64) for item in items]
+    if name in ("any", "all"):
+        items = [_as(BOOL, item) for item in items]
+    return functools.reduce(functools.partial(_apply, _FOLDS[name]), items)
+
+
+def _on_vectors(name: str, arguments: Any, keywords: Any) -> Any:
+    """None if the operation meets no vector."""
+    if name in _FOLDS:
+        return _fold(name, *arguments, **keywords)
+    if name == "dot":
+        return _fold("sum", _apply("mul", *arguments, **keywords))
+    if name == "getitem":
+        row, index = arguments
+        return row.items[index] if isinstance(row, _Vector) else None
+    if name in ("min", "max") and any(type(x) is int for x in arguments):
+        refuse(f"take a {name} over an axis")
+    converts = _BY_NAME.get(name) is _convert  # then a second tensor gives only its type
+    rows = [None if n and converts else _items_of(x) for n, x in enumerate(arguments)]
+    lengths = {len(row) for row in rows if row}
+    if len(lengths) != 1 or name not in _BY_NAME or name.startswith(("new_", "unsqueeze")):
+        return None
+    (length,) = lengths
+    columns = [row or [x] * length for x, row in zip(arguments, rows, strict=True)]
+    return _Vector([_apply(name, *each, **keywords) for each in zip(*columns, strict=True)])
+
+
 def _apply(spelling: str, *arguments: Any, **keywords: Any) -> Any:
     # An operator of torch.ops.aten is spelt with its overload, as in add.Tensor.
     name = spelling.strip("_") if spelling.startswith("__") else spelling.partition(".")[0]
     if name not in _BY_NAME and name[0] == "r" and name[1:] in (*_BINARY_OPERATORS, "div"):
         name, arguments = name[1:], arguments[::-1]
-    if name not in _BY_NAME:
-        refuse(f"use the operation {name}")
     try:
+        if (unrolled := _on_vectors(name, arguments, keywords)) is not None:
+            return unrolled
+        if name not in _BY_NAME:
+            refuse(f"use the operation {name}")
         operation = _BY_NAME[name]
         return _with_width(operation, operation(*arguments, **keywords), arguments, keywords)
     except TypeError as error:
