@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention.flex_attention import (
     AuxRequest,
     BlockMask,
@@ -124,6 +125,20 @@ def test_captured_tensors_get_gradients_under_a_block_mask(device, compiler):
         attend = torch.compile(attend, fullgraph=True, backend=compiler)
     out = attend(q, k, v, score_mod, mask, enable_gqa=True)
     assert_same(out, dense(q, k, v, score_mod, mask_mod), (q, k, v, *learned))
+
+
+def test_one_compiled_graph_serves_every_length():
+    def layer(q, table):
+        tokens = q.size(2)
+        return rapt.flex_attention(q, q, q, lambda s, b, h, i, j: s + table[i - j + tokens])
+
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
+    for tokens in (70, 150, 33):
+        q, table = torch.randn(BATCH, HEADS, tokens, DIM), torch.randn(2 * tokens)
+        assert torch.equal(compiled(q, table), layer(q, table))
+    assert counter.frame_count == 1
 
 
 def test_attention_takes_the_same_functions(device):
