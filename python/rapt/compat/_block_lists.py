@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rapt._lists import marked, within_counts
+
 from ._conventions import Options
 
 _FIRST_ROWS, _FIRST_ENTRIES, _BLOCK_SIZE = 4, 5, 6  # places in the named tuple
@@ -33,18 +35,12 @@ def _counts_and_indices(lists: Sequence[Any]) -> Iterator[Sequence[Tensor]]:
     return (pair for pair in (lists[:2], lists[2:4]) if pair[0] is not None)
 
 
-def _marked(listed: Tensor, places: Tensor, size: int) -> Tensor:
-    spare = torch.where(listed, places, size).long()
-    return listed.new_zeros(*spare.shape[:-1], size + 1).scatter(-1, spare, True)[..., :size]
-
-
 def of_batch(lists: Sequence[Any], keys: int) -> Options:
     """The counts are (batch, heads, rows of blocks)."""
     size = _block_size(lists)
     blocks, seen = -(-keys // size[1]), lists[0].new_zeros((), dtype=torch.bool)
     for counts, indices in _counts_and_indices(lists):
-        listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-        seen = seen | _marked(listed, indices, blocks)
+        seen = seen | marked(indices, within_counts(counts, indices), blocks)
     return {"block_mask": seen, "block_size": size}
 
 
@@ -63,6 +59,6 @@ def of_packed(lists: Sequence[Any], q_lengths: Tensor, k_lengths: Tensor) -> Opt
     seen = lists[0].new_zeros((), dtype=torch.bool)
     for counts, indices in _counts_and_indices(lists):
         listed = in_use & (columns < counts[:, rows * in_use]) & (indices < own_widths)
-        seen = seen | _marked(listed, entries - columns + indices, len(entries))
+        seen = seen | marked(entries - columns + indices, listed, len(entries))
     captured = {"seen": seen, "firsts": firsts, "widths": widths, "shifts": k_lengths - q_lengths}
     return {"mask_mod": _PACKED_MASK.format(height, width), "captured": captured}

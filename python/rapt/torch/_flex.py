@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn.attention.flex_attention import AuxOutput
 
+from rapt._lists import marked, within_counts
 from rapt._native import UnsupportedError
 from rapt.torch import _calls
 
@@ -21,13 +22,13 @@ _tables: weakref.WeakKeyDictionary[Any, tuple[Any, Any, Tensor]] = weakref.WeakK
 def _table_of(lists: tuple[Any, ...], columns: int) -> Tensor:
     """For each block, 0 if it is hidden, or else whether mask_mod decides or it is full."""
     columns = max(columns, lists[1].size(-1))
-    table: Tensor = lists[1].new_zeros((*lists[1].shape[:-1], columns + 1), dtype=torch.int32)
+    table: Tensor = lists[1].new_zeros((*lists[1].shape[:-1], columns), dtype=torch.int32)
     for kind, (counts, indices) in ((_PARTIAL, lists[:2]), (_FULL, lists[2:])):
         if counts is not None:
-            listed = torch.arange(indices.size(-1), device=indices.device) < counts[..., None]
-            listed = listed & (indices >= 0)  # PyTorch's PagedAttention lists a missing page as -1
-            table = table.scatter(-1, torch.where(listed, indices, columns).long(), kind)
-    return table[..., :columns]
+            # PyTorch's PagedAttention lists a missing page as -1.
+            listed = within_counts(counts, indices) & (indices >= 0)
+            table = table.masked_fill(marked(indices, listed, columns), kind)
+    return table
 
 
 def _kept_table(mask: Any, columns: int) -> Tensor:

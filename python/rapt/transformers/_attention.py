@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import rapt
+from rapt._lists import marked
 
 from ._documents import DOCUMENTS_KEYWORD, Documents
 from ._mask import LazyMask, Options
@@ -62,9 +63,7 @@ def _mask_options(
 
 def _selected_keys(indices: Tensor, keys: int) -> Tensor:
     """A boolean mask from (batch, queries, top k) key numbers; those out of range select none."""
-    spare = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
-    selected = torch.zeros(*indices.shape[:-1], keys + 1, dtype=torch.bool, device=indices.device)
-    selected = selected.scatter(-1, spare, True)[..., :keys]
+    selected = marked(indices, (indices >= 0) & (indices < keys), keys)
     return selected[:, None] if selected.ndim == 3 else selected
 
 

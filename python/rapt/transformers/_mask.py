@@ -263,8 +263,7 @@ def make_mask(
     like = torch.full((), torch.nan, dtype=dtype, device=device)
     like = like.expand(batch_size, 1, q_length, kv_length)
     if pattern is None:
-        padding = prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        traced = traced_options(mask_function, q_offset, kv_offset, padding, like)
+        traced = traced_options(mask_function, q_offset, kv_offset, attention_mask, like)
         options = traced or {"mask": sdpa_mask(**arguments, allow_is_causal_skip=False)}
     else:
         shape = (batch_size, q_length, kv_length)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.masking_utils import prepare_padding_mask
 
 import rapt
 from rapt.torch import _mods
@@ -30,12 +31,13 @@ def traced_options(
     mask_function: Callable[..., Any],
     q_offset: int | Tensor,
     kv_offset: int,
-    padding: Tensor | None,
+    attention_mask: Tensor | None,
     like: Tensor,
 ) -> dict[str, Any] | None:
     """None if the mask, which is shaped as `like`, is better built, or cannot be traced."""
     if not is_readable(like) or like.shape[2] * like.shape[3] <= MOST_DENSE_PAIRS:
         return None
+    padding = prepare_padding_mask(attention_mask, like.shape[3], kv_offset)
 
     def keeps(b: Any, h: Any, i: Any, j: Any) -> Any:
         key = j + kv_offset
