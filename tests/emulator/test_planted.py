@@ -19,13 +19,13 @@ SOURCES = Path(__file__).parents[2] / "src"
 
 
 class Case(NamedTuple):
-    files: str  # a pattern, under src/
+    files: str  # patterns under src/, with spaces between them
     flags: str
 
 
 HOPPER = "gpu/families/hopper/device"
 FORWARD = Case(
-    f"{HOPPER}/*",
+    f"{HOPPER}/* gpu/persistent/device/boxes.h",
     "--passes fwd --heads 4 --len-q 250 --len-k 500 --reserved-sms 5 --kernels "
     "family=hopper,consumers=2,tile_k=64,stages=2,turns=1,staged_out=1",
 )
@@ -207,7 +207,7 @@ def check(case, **variables):
 
 def plant(root, files, pattern, replacement):
     planted = 0
-    for path in root.glob(files):
+    for path in [path for one in files.split() for path in root.glob(one)]:
         text, count = re.subn(pattern, replacement, path.read_text())
         path.write_text(text)
         planted += count

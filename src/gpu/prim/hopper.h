@@ -23,6 +23,20 @@ typedef struct rapt_corner {
 #include "gpu/prim/hopper_ptx.h"
 #endif
 
+/* A tile lies in shared memory as panels: each holds 128 bytes of every row, swizzled as TMA does
+ * it, and starts at a multiple of 1024. */
+#define RAPT_PANEL_BYTES 128
+
+/* Where the 16-byte unit number `unit` of a row lies in a tile of `rows` rows. */
+RAPT_INLINE int rapt_tile_offset(int rows, int row, int unit) {
+    return ((unit >> 3) * rows + row) * RAPT_PANEL_BYTES + 16 * ((unit ^ row) & 7);
+}
+
+/* The lowest `count` bits: none below 0, and all from 32. */
+RAPT_INLINE uint32_t rapt_low_bits(int count) {
+    return __funnelshift_lc(~0U, 0, rapt_max(count, 0));
+}
+
 /* Warpgroups take turns in a ring, through named barriers. The last one starts by passing, and the
  * first ends by taking. */
 RAPT_INLINE void rapt_take_turn(int group) {

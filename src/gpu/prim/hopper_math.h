@@ -1,8 +1,7 @@
 /* Hopper's warpgroup matrix products, and the arithmetic that goes between them.
  *
- * A tile lies in shared memory as panels: each holds 128 bytes of every row, swizzled as TMA does
- * it, and starts at a multiple of 1024. Register i of a sum, in lane l of a warpgroup's warp w,
- * holds row 16 w + l / 4 + 8 (i / 2 % 2) and column 8 (i / 4) + 2 (l % 4) + i % 2. */
+ * Register i of a sum, in lane l of a warpgroup's warp w, holds row 16 w + l / 4 + 8 (i / 2 % 2)
+ * and column 8 (i / 4) + 2 (l % 4) + i % 2. */
 #ifndef RAPT_PRIM_HOPPER_MATH_H
 #define RAPT_PRIM_HOPPER_MATH_H
 
@@ -11,8 +10,6 @@
 #ifndef RAPT_EMULATED
 #include "gpu/prim/wgmma_generated.h"
 #endif
-
-#define RAPT_PANEL_BYTES 128
 
 /* Which of its thread's two rows a register holds, and its column less the thread's first. */
 RAPT_INLINE int rapt_sum_half(int i) {
@@ -29,11 +26,6 @@ RAPT_INLINE int rapt_thread_row(int half) {
 
 RAPT_INLINE int rapt_thread_column(void) {
     return 2 * (rapt_lane() & 3);
-}
-
-/* Where the 16-byte unit number `unit` of a row lies in a tile of `rows` rows. */
-RAPT_INLINE int rapt_tile_offset(int rows, int row, int unit) {
-    return ((unit >> 3) * rows + row) * RAPT_PANEL_BYTES + 16 * ((unit ^ row) & 7);
 }
 
 /* The part of a matrix descriptor that varies. Adding n moves it on by 16 n bytes. */
@@ -86,11 +78,6 @@ RAPT_INLINE int rapt_fragment_offset(int rows, int first_row, int step) {
 /* One instruction on Hopper, which has none for three floats. */
 RAPT_INLINE int rapt_max3(int a, int b, int c) {
     return max(max(a, b), c);
-}
-
-/* The lowest `count` bits: none below 0, and all from 32. */
-RAPT_INLINE uint32_t rapt_low_bits(int count) {
-    return __funnelshift_lc(~0U, 0, rapt_max(count, 0));
 }
 
 #endif

@@ -100,9 +100,9 @@ static backward_shape choose_shape(const rapt_choice *choice, rapt_settings *set
         *growth[i].count = growth[i].wanted;
         if (backward_layout_of(shape).total > budget) *growth[i].count = before;
     }
-    shape.stages = rapt_hopper_setting(settings, "stages", shape.stages, 1, 5, status);
-    shape.kv_pairs = rapt_hopper_setting(settings, "kv_pairs", shape.kv_pairs, 1, 2, status);
-    shape.ds_buffers = rapt_hopper_setting(settings, "ds_buffers", shape.ds_buffers, 2, 4, status);
+    shape.stages = rapt_ranged_setting(settings, "stages", shape.stages, 1, 5, status);
+    shape.kv_pairs = rapt_ranged_setting(settings, "kv_pairs", shape.kv_pairs, 1, 2, status);
+    shape.ds_buffers = rapt_ranged_setting(settings, "ds_buffers", shape.ds_buffers, 2, 4, status);
     return shape;
 }
 
@@ -119,9 +119,9 @@ static rapt_status choose_launch(const rapt_problem *p, rapt_settings *settings,
     rapt_status status = RAPT_OK;
     backward_shape shape = choose_shape(choice, settings, want, &status);
     rapt_variant *v = &choice->variants[slot];
-    rapt_hopper_start(v, "gpu/families/hopper/device/backward.cu", "hopper_backward",
-                      (BACKWARD_CONSUMERS + 1) * 128);
-    rapt_hopper_define_scores(v, p, offsetof(backward_arguments, p));
+    rapt_start_specific(v, "gpu/families/hopper/device/backward.cu", "hopper_backward",
+                        (BACKWARD_CONSUMERS + 1) * 128);
+    rapt_define_scores(v, p, offsetof(backward_arguments, p));
     rapt_define_option(v, "WANTS_DQ", "dq", want.d_q);
     rapt_define_option(v, "WANTS_DK", "dk", want.d_k);
     rapt_define_option(v, "WANTS_DV", "dv", want.d_v);
@@ -139,12 +139,12 @@ static rapt_status choose_launch(const rapt_problem *p, rapt_settings *settings,
     int dk_first = want.d_k && (shape.stages == 1 || shape.dim_qk > 160 || crowded);
     rapt_define(v, "CROWDED", crowded);
     rapt_define_number(v, "HELD", "h",
-                       rapt_hopper_setting(settings, "hold", narrow ? 2 : 0, 0, 2, &status));
+                       rapt_ranged_setting(settings, "hold", narrow ? 2 : 0, 0, 2, &status));
     rapt_define_number(v, "DK_FIRST", "f",
-                       rapt_hopper_setting(settings, "dk_first", dk_first, 0, want.d_k, &status));
+                       rapt_ranged_setting(settings, "dk_first", dk_first, 0, want.d_k, &status));
     int dv_steps = want.d_v ? shape.tile_q / 16 : 0;
     rapt_define_number(v, "EARLY_STEPS", "e",
-                       rapt_hopper_setting(settings, "early_steps",
+                       rapt_ranged_setting(settings, "early_steps",
                                            early_steps(p, shape, dv_steps, crowded), 0, dv_steps,
                                            &status));
     rapt_define_option(v, "BESIDE", "beside", slot == VALUES_ALONE);
@@ -157,8 +157,8 @@ static rapt_status choose_launch(const rapt_problem *p, rapt_settings *settings,
 static void choose_side_kernels(const rapt_problem *p, const backward_config *c,
                                 rapt_choice *choice) {
     rapt_variant *v = &choice->variants[PREPARE];
-    rapt_hopper_start(v, "gpu/families/hopper/device/prepare.cu", "hopper_prepare",
-                      PREPARE_ROW_THREADS * c->tile_q);
+    rapt_start_specific(v, "gpu/families/hopper/device/prepare.cu", "hopper_prepare",
+                        PREPARE_ROW_THREADS * c->tile_q);
     rapt_define_type(v, "TYPE", NULL, p->q.type, RAPT_ABSENT);
     rapt_define_type(v, "OUT_TYPE", NULL, p->out.type, RAPT_ABSENT);
     rapt_define_number(v, "DIM_V", "_v", rapt_hopper_round(p->dim_v, 32));
@@ -166,7 +166,7 @@ static void choose_side_kernels(const rapt_problem *p, const backward_config *c,
     if (c->shares.splits == 1 && (c->ordered || !p->d_q.type)) return;
 
     v = &choice->variants[FINISH];
-    rapt_hopper_start(v, "gpu/families/hopper/device/finish.cu", "hopper_finish", FINISH_THREADS);
+    rapt_start_specific(v, "gpu/families/hopper/device/finish.cu", "hopper_finish", FINISH_THREADS);
     rapt_define_type(v, "TYPE", NULL, p->q.type, RAPT_ABSENT);
 }
 
@@ -176,11 +176,11 @@ static bool sums_queries(const rapt_problem *p, const backward_config *c) {
 
 static void reserve_workspace(const rapt_problem *p, backward_config *c, size_t *total) {
     const rapt_hopper_shares *s = &c->shares;
-    size_t entries = (size_t)(rapt_hopper_blocks(p, false, c->tile_q) * p->heads_q);
+    size_t entries = (size_t)(rapt_padded_blocks(p, false, c->tile_q) * p->heads_q);
     size_t units = (size_t)(p->batch * p->heads_kv);
     size_t sums = s->lag ? entries / units * rapt_hopper_summed_units(s->lag, (int)units) : entries;
     if (!sums_queries(p, c)) sums = 0;
-    size_t blocks = (size_t)(rapt_hopper_blocks(p, true, BACKWARD_TILE_K) * p->heads_kv);
+    size_t blocks = (size_t)(rapt_padded_blocks(p, true, BACKWARD_TILE_K) * p->heads_kv);
     if ((size_t)s->split_units < units) blocks = blocks / units * s->split_units;
     size_t parts = blocks * s->splits * BACKWARD_TILE_K * sizeof(float);
     c->counter = rapt_reserve(total, BACKWARD_COUNTERS * sizeof(uint32_t));
@@ -204,29 +204,29 @@ rapt_status rapt_hopper_choose_backward(const rapt_problem *p, rapt_settings *se
     bool narrow = c->dim_qk <= 64 && c->dim_v <= 64;
     bool roomy = narrow && plain_scores(p);
     c->tile_q =
-        64 * rapt_hopper_setting(settings, "query_blocks", 1 + roomy, 1, 1 + narrow, &status);
+        64 * rapt_ranged_setting(settings, "query_blocks", 1 + roomy, 1, 1 + narrow, &status);
 
     bool must_order = want.d_q && p->flags & RAPT_DETERMINISTIC;
     /* In order there is nothing to clear or convert, which pays only when few tiles take turns. */
     bool short_keys = p->len_k <= 2 * BACKWARD_TILE_K;
     bool orders = must_order || (want.d_q && short_keys && !rapt_is_masked(p));
-    c->ordered = rapt_hopper_setting(settings, "ordered", orders, must_order, want.d_q, &status);
+    c->ordered = rapt_ranged_setting(settings, "ordered", orders, must_order, want.d_q, &status);
 
     backward_shape with_bias = smallest_shape(c, want);
     with_bias.staged_bias = true;
     with_bias.stages = 2;
     bool stages_bias = rapt_hopper_stages_bias(p) && fits(choice, with_bias);
     c->staged_bias =
-        rapt_hopper_setting(settings, "staged_bias", stages_bias, 0, stages_bias, &status);
+        rapt_ranged_setting(settings, "staged_bias", stages_bias, 0, stages_bias, &status);
     RAPT_TRY(status);
 
     bool wide = want.d_v && sum_columns(c, want) > MOST_SUM_COLUMNS;
     bool squeezes = want.d_q && want.d_k && c->dim_qk <= 192 &&
                     c->dim_qk + c->dim_v <= MOST_SUM_COLUMNS && plain_scores(p);
-    if (rapt_hopper_setting(settings, "values_alone", wide && !squeezes, wide && !squeezes, wide,
+    if (rapt_ranged_setting(settings, "values_alone", wide && !squeezes, wide && !squeezes, wide,
                             &status)) {
         want.d_v = false;
-        c->main_share = rapt_hopper_setting(settings, "main_share", 78, 1, 100, &status);
+        c->main_share = rapt_ranged_setting(settings, "main_share", 78, 1, 100, &status);
         RAPT_TRY(status);
         RAPT_TRY(
             choose_launch(p, &(rapt_settings){0}, choice, VALUES_ALONE, (wanted){.d_v = true}));
@@ -294,7 +294,7 @@ static rapt_status finish_all(const rapt_choice *choice, const backward_argument
     a.first_unit = b->schedule.whole_units;
     a.block_tokens = BACKWARD_TILE_K;
     a.heads = (int)p->heads_kv;
-    a.blocks = (int)rapt_hopper_blocks(p, true, BACKWARD_TILE_K);
+    a.blocks = (int)rapt_padded_blocks(p, true, BACKWARD_TILE_K);
     a.parts = b->schedule.splits;
     a.sum_dim = c->dim_qk;
     RAPT_TRY(finish(choice, &a, stream));
@@ -311,7 +311,7 @@ static rapt_status finish_all(const rapt_choice *choice, const backward_argument
 static rapt_status launch_main(const rapt_choice *choice, backward_arguments *a, char *workspace,
                                void *stream) {
     const backward_config *c = config_of(choice);
-    int processors = rapt_hopper_processors(choice, &a->p);
+    int processors = rapt_usable_processors(choice, &a->p);
     int share = c->main_share ? rapt_ceil_div(processors * c->main_share, 100) : processors;
     rapt_launch launch = {rapt_min(share, a->schedule.tickets), 0, true, a, sizeof *a};
     RAPT_TRY(rapt_gpu_launch(choice->kernels[BACKWARD], &launch, stream));
@@ -331,7 +331,7 @@ rapt_status rapt_hopper_run_backward(const rapt_choice *choice, const rapt_probl
         .w = {.rows = (float *)(base + c->rows),
               .query_sums = p->d_q.type ? (float *)(base + c->query_sums) : NULL,
               .turns = (int *)(base + c->turns),
-              .query_blocks = (int)rapt_hopper_blocks(p, false, c->tile_q),
+              .query_blocks = (int)rapt_padded_blocks(p, false, c->tile_q),
               .head_blocks = rapt_ceil_div((int)p->len_q, c->tile_q),
               .query_sum_dim = c->query_sum_dim,
               .lag = rapt_min(c->shares.lag, backward_unit(p, (int)p->batch, 0)),

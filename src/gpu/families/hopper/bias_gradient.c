@@ -30,13 +30,13 @@ bool rapt_hopper_choose_bias_gradient(const rapt_problem *p, int entry_rows,
                                       rapt_status *status) {
     /* The portable kernel can also share out the sums, which a small bias needs. */
     bool able = rapt_hopper_sums_bias(p);
-    bool fills = able && 4 * tile_count(p) >= rapt_hopper_processors(choice, p);
-    if (!rapt_hopper_setting(settings, "bias_tiles", fills, 0, able, status)) return false;
+    bool fills = able && 4 * tile_count(p) >= rapt_usable_processors(choice, p);
+    if (!rapt_ranged_setting(settings, "bias_tiles", fills, 0, able, status)) return false;
 
     rapt_variant *v = &choice->variants[RAPT_BIAS_GRADIENT_SLOT];
-    rapt_hopper_start(v, "gpu/families/hopper/device/bias_gradient.cu", "hopper_dbias",
-                      BIAS_THREADS);
-    rapt_hopper_define_scores(v, p, offsetof(bias_gradient_arguments, p));
+    rapt_start_specific(v, "gpu/families/hopper/device/bias_gradient.cu", "hopper_dbias",
+                        BIAS_THREADS);
+    rapt_define_scores(v, p, offsetof(bias_gradient_arguments, p));
     rapt_define_number(v, "DIM_QK", "_d", rapt_hopper_round(p->dim_qk, 16));
     rapt_define_number(v, "DIM_V", "v", rapt_hopper_round(p->dim_v, 16));
     rapt_define_number(v, "ENTRY_ROWS", "_q", entry_rows);
@@ -64,7 +64,7 @@ rapt_status rapt_hopper_run_bias_gradient(const rapt_choice *choice, const backw
         {rapt_query_view(p, &p->bias, p->len_k), BIAS_TILE, true, &a.bias, &a.bias_axes},
     };
     RAPT_TRY(rapt_maps_make(maps, sizeof maps / sizeof *maps));
-    rapt_launch launch = {rapt_min(rapt_hopper_processors(choice, p), a.tiles), 0, true, &a,
+    rapt_launch launch = {rapt_min(rapt_usable_processors(choice, p), a.tiles), 0, true, &a,
                           sizeof a};
     return rapt_gpu_launch(choice->kernels[RAPT_BIAS_GRADIENT_SLOT], &launch, stream);
 }

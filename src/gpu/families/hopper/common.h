@@ -3,7 +3,7 @@
 #define RAPT_GPU_HOPPER_H
 
 #include "gpu/families/hopper/device/backward_arguments.h"
-#include "gpu/persistent/tensor_map.h"
+#include "gpu/persistent/planning.h"
 #include "gpu/side/tile_map.h"
 #include "rules/number.h"
 
@@ -13,33 +13,9 @@
 /* Whether TMA can bring the bias in tiles that start at any multiple of 8 keys. */
 bool rapt_hopper_stages_bias(const rapt_problem *p);
 
-/* Whether the sequences have one bias between them, and so should run together. */
-static inline bool rapt_hopper_shares_bias(const rapt_problem *p) {
-    return p->bias.type && !p->bias.stride[RAPT_BATCH_AXIS] && p->batch > 1;
-}
-
-/* rapt_variant_start for sm_90a. */
-void rapt_hopper_start(rapt_variant *v, const char *source, const char *name, int threads);
-
-/* Defines and names the type and the options of a kernel that makes scores. */
-void rapt_hopper_define_scores(rapt_variant *v, const rapt_problem *p, size_t problem_at);
-
-/* A setting that must lie in a range. A value outside it sets *status. */
-int rapt_hopper_setting(rapt_settings *settings, const char *name, int otherwise, int low, int high,
-                        rapt_status *status);
-
-/* Whether blocks of tokens differ in their work, so that tiles should be handed out by a counter.
- */
-bool rapt_hopper_uneven(const rapt_problem *p);
-
 /* The tokens that a sequence is likely to have, and the most of the other side that one sees. */
 int64_t rapt_hopper_typical_length(const rapt_problem *p, const rapt_sequences *s, int64_t tokens);
 int64_t rapt_hopper_reach(const rapt_problem *p, int64_t other_tokens);
-
-/* An upper bound on the blocks of all sequences; exact for dense ones. */
-int64_t rapt_hopper_blocks(const rapt_problem *p, bool keys, int block_tokens);
-
-int rapt_hopper_processors(const rapt_choice *choice, const rapt_problem *p);
 
 static inline int rapt_hopper_round(int64_t x, int step) {
     return (int)((x + step - 1) / step * step);

@@ -2,34 +2,7 @@
 #include "gpu/families/hopper/common.h"
 #include "gpu/families/portable/bias_gradient.h"
 
-#include <math.h>
 #include <string.h>
-
-static const char *unreachable_tensor(const rapt_problem *p, rapt_pass pass) {
-#define REACH(side, tensor, dim)                                                                   \
-    if (!rapt_map_reaches(rapt_##side##_view(p, &p->tensor, p->dim))) {                            \
-        return #tensor " needs contiguous rows, aligned to 16 bytes, at rising addresses";         \
-    }
-    REACH(query, q, dim_qk)
-    REACH(key, k, dim_qk)
-    REACH(key, v, dim_v)
-    REACH(query, out, dim_v)
-    if (pass == RAPT_FORWARD) return NULL;
-    REACH(query, d_out, dim_v)
-    REACH(query, d_q, dim_qk)
-    REACH(key, d_k, dim_qk)
-    REACH(key, d_v, dim_v)
-    return NULL;
-#undef REACH
-}
-
-/* The kernels fold scale / softcap into one number, and multiply the cap or scale by log2(e). */
-static const char *unfoldable_scale(const rapt_problem *p) {
-    double scale = fabs((double)p->scale), cap = p->softcap;
-    bool far_apart = cap && scale && (scale < 0x1p-126 * cap || scale > 0x1p100 * cap);
-    if (scale <= 0x1p126 && cap <= 0x1p100 && !far_apart) return NULL;
-    return "scale, softcap or their ratio is too near the end of fp32's range";
-}
 
 static rapt_features takes(const rapt_target *target, rapt_pass pass) {
     if (strcmp(target->arch, "sm_90") != 0) return 0;
@@ -66,11 +39,11 @@ static const char *refusal(const rapt_target *target, const rapt_problem *p, rap
             return "its workspace pads each sequence to a block, and these are too short";
         }
     }
-    if ((rapt_hopper_blocks(p, false, 4) + rapt_hopper_blocks(p, true, 32)) * p->heads_q >
+    if ((rapt_padded_blocks(p, false, 4) + rapt_padded_blocks(p, true, 32)) * p->heads_q >
         1 << 30) {
         return "there are too many tiles to number";
     }
-    return unfoldable_scale(p) ? unfoldable_scale(p) : unreachable_tensor(p, pass);
+    return rapt_persistent_misfit(p, pass);
 }
 
 static rapt_status choose(const rapt_problem *p, rapt_settings *settings, rapt_choice *choice) {
@@ -93,7 +66,7 @@ static const char *misfit(const rapt_choice *choice, const rapt_problem *p) {
         return "bias and d_bias need contiguous rows, aligned to 16 bytes, and len_k a multiple of "
                "8";
     }
-    return unfoldable_scale(p) ? unfoldable_scale(p) : unreachable_tensor(p, choice->pass);
+    return rapt_persistent_misfit(p, choice->pass);
 }
 
 static rapt_status run(const rapt_choice *choice, const rapt_problem *p, void *workspace,

@@ -7,8 +7,9 @@ typedef struct forward_config {
     forward_shape shape;
     int pack_shift, section_bytes;
     bool counted;
-    size_t counter, transposed, chunk_rows; /* in the workspace */
-    size_t chunk_bytes;                     /* 0 if the keys are not cut into chunks */
+    rapt_counter_plan counter;
+    size_t transposed, chunk_rows; /* in the workspace */
+    size_t chunk_bytes;            /* 0 if the keys are not cut into chunks */
     rapt_tile_map_plan tile_map;
 } forward_config;
 
@@ -31,12 +32,12 @@ static bool copies_values(const forward_config *c) {
 }
 
 static void define_forward(const rapt_problem *p, const forward_config *c, rapt_variant *v) {
-    rapt_hopper_start(v, "gpu/families/hopper/device/forward.cu", "hopper_forward",
-                      (c->shape.consumers + 1 +
-                       FORWARD_HAS_WIDENERS(c->shape.widens, c->shape.consumers, c->shape.dim_v,
-                                            c->shape.tile_k)) *
-                          128);
-    rapt_hopper_define_scores(v, p, offsetof(forward_arguments, p));
+    rapt_start_specific(v, "gpu/families/hopper/device/forward.cu", "hopper_forward",
+                        (c->shape.consumers + 1 +
+                         FORWARD_HAS_WIDENERS(c->shape.widens, c->shape.consumers, c->shape.dim_v,
+                                              c->shape.tile_k)) *
+                            128);
+    rapt_define_scores(v, p, offsetof(forward_arguments, p));
     rapt_define_number(v, "DIM_QK", "_d", c->shape.dim_qk);
     rapt_define_number(v, "DIM_V", "v", c->shape.dim_v);
     rapt_define_number(v, "CONSUMERS", "_w", c->shape.consumers);
@@ -62,17 +63,11 @@ static void define_forward(const rapt_problem *p, const forward_config *c, rapt_
 }
 
 static void choose_transpose(const rapt_problem *p, rapt_choice *choice, forward_config *c) {
-    rapt_hopper_start(&choice->variants[TRANSPOSE], "gpu/families/hopper/device/transpose.cu",
-                      "hopper_transpose", TRANSPOSE_THREADS);
-    int64_t blocks = rapt_hopper_blocks(p, true, c->shape.tile_k) * p->heads_kv;
+    rapt_start_specific(&choice->variants[TRANSPOSE], "gpu/families/hopper/device/transpose.cu",
+                        "hopper_transpose", TRANSPOSE_THREADS);
+    int64_t blocks = rapt_padded_blocks(p, true, c->shape.tile_k) * p->heads_kv;
     c->transposed =
         rapt_reserve(&choice->workspace, (size_t)blocks * c->shape.tile_k * (size_t)c->shape.dim_v);
-}
-
-static void choose_counter(rapt_choice *choice, forward_config *c) {
-    rapt_hopper_start(&choice->variants[ZERO_COUNTER], "gpu/families/hopper/device/zero_counter.cu",
-                      "hopper_zero_counter", 32);
-    c->counter = rapt_reserve(&choice->workspace, sizeof(uint32_t));
 }
 
 static int64_t query_rows(const rapt_problem *p) {
@@ -89,14 +84,14 @@ static size_t chunk_row_bytes(const forward_config *c, int64_t rows) {
 
 /* Each block needs room for one tile's fold. With more room, few tiles can share their chunks. */
 static void choose_chunks(const rapt_problem *p, rapt_choice *choice, forward_config *c) {
-    int64_t tiles = rapt_hopper_blocks(p, false, 1) * p->heads_q;
+    int64_t tiles = rapt_padded_blocks(p, false, 1) * p->heads_q;
     int64_t blocks = tiles < choice->target.processors ? tiles : choice->target.processors;
     c->chunk_bytes = chunk_row_bytes(c, blocks * c->shape.consumers * HOPPER_GROUP_ROWS);
     size_t shared = chunk_row_bytes(c, query_rows(p) * most_chunks(c, p));
     if (shared > c->chunk_bytes && shared <= RAPT_MAX_SPLIT_BYTES) c->chunk_bytes = shared;
     c->chunk_rows = rapt_reserve(&choice->workspace, c->chunk_bytes);
-    rapt_hopper_start(&choice->variants[JOIN], "gpu/families/hopper/device/join.cu", "hopper_join",
-                      JOIN_THREADS);
+    rapt_start_specific(&choice->variants[JOIN], "gpu/families/hopper/device/join.cu",
+                        "hopper_join", JOIN_THREADS);
 }
 
 rapt_status rapt_hopper_choose_forward(const rapt_problem *p, rapt_settings *settings,
@@ -107,10 +102,10 @@ rapt_status rapt_hopper_choose_forward(const rapt_problem *p, rapt_settings *set
     bool fp8 = p->q.type == RAPT_E4M3;
     RAPT_TRY(rapt_hopper_choose_tiling(choice, p, settings, shape));
     int most_shift = rapt_hopper_widest_pack_shift(p);
-    c->pack_shift = rapt_hopper_setting(settings, "pack_shift", most_shift, 0, most_shift, &status);
-    c->section_bytes = rapt_hopper_setting(settings, "section_mb", 24, 0, 1024, &status) << 20;
-    c->counted = rapt_hopper_setting(settings, "counted", rapt_hopper_uneven(p), 0, 1, &status);
-    if (c->counted) choose_counter(choice, c);
+    c->pack_shift = rapt_ranged_setting(settings, "pack_shift", most_shift, 0, most_shift, &status);
+    c->section_bytes = rapt_ranged_setting(settings, "section_mb", 24, 0, 1024, &status) << 20;
+    c->counted = rapt_ranged_setting(settings, "counted", rapt_work_differs(p), 0, 1, &status);
+    if (c->counted) c->counter = rapt_counter_choose(choice, ZERO_COUNTER, "hopper_zero_counter");
     if (p->flags & RAPT_INVARIANT && !fp8 && p->dropout == 0.0f) choose_chunks(p, choice, c);
     c->tile_map = rapt_tile_map_choose(p, choice);
 
@@ -118,7 +113,7 @@ rapt_status rapt_hopper_choose_forward(const rapt_problem *p, rapt_settings *set
     define_forward(p, c, v);
     bool carries = fp8 && !(p->flags & RAPT_FAST_ACCUMULATE);
     int carry_keys =
-        carries ? rapt_hopper_setting(settings, "carry_keys", 1024, 256, 1 << 20, &status) : 0;
+        carries ? rapt_ranged_setting(settings, "carry_keys", 1024, 256, 1 << 20, &status) : 0;
     rapt_define_number(v, "CARRY_STEPS", "a", carry_keys / shape->tile_k);
     if (copies_values(c)) choose_transpose(p, choice, c);
     return status;
@@ -128,7 +123,7 @@ static rapt_status transpose_values(const rapt_choice *choice, const rapt_proble
                                     void *workspace, void *stream, tensor_map *map) {
     const forward_config *c = config_of(choice);
     transpose_arguments a = {*p, (uint8_t *)workspace + c->transposed,
-                             (int)rapt_hopper_blocks(p, true, c->shape.tile_k), c->shape.tile_k};
+                             (int)rapt_padded_blocks(p, true, c->shape.tile_k), c->shape.tile_k};
     uint64_t block_bytes = (uint64_t)p->dim_v * c->shape.tile_k;
     uint64_t head_bytes = block_bytes * (uint64_t)a.block_count;
     rapt_tensor_map_shape shape = {
@@ -167,23 +162,6 @@ static gathered_tensor gathered(rapt_view view, map_axes *axes) {
                              (uint32_t)rapt_map_end_bytes(view)};
 }
 
-static ticket_schedule schedule_of(const forward_config *c, const rapt_problem *p, int pack_shift) {
-    ticket_schedule s = {
-        .units = (int)p->heads_q >> pack_shift,
-        .block_tokens = c->shape.consumers * HOPPER_GROUP_ROWS >> pack_shift,
-        .last_block_first = p->window_right < p->window_left,
-        .batch_innermost = rapt_hopper_shares_bias(p),
-    };
-    s.tickets = (int)rapt_hopper_blocks(p, false, s.block_tokens) * s.units;
-    if (rapt_hopper_uneven(p) || s.batch_innermost) {
-        int sharers = s.batch_innermost ? 1 : rapt_group_size(p) >> pack_shift;
-        int64_t tokens =
-            c->section_bytes / ((p->dim_qk + p->dim_v) * rapt_type_size(p->k.type)) * sharers;
-        s.section_tokens = tokens < INT32_MAX ? (int)tokens : INT32_MAX;
-    }
-    return s;
-}
-
 /* Multiplies the tickets by as many parts as there are idle blocks, chunks and room for. */
 static chunk_workspace share_chunks(const rapt_choice *choice, const rapt_problem *p,
                                     ticket_schedule *s, void *workspace) {
@@ -191,7 +169,7 @@ static chunk_workspace share_chunks(const rapt_choice *choice, const rapt_proble
     chunk_workspace w = {(float *)((char *)workspace + c->chunk_rows), 1, query_rows(p)};
     int chunks = most_chunks(c, p);
     if (chunk_row_bytes(c, w.query_rows * chunks) > c->chunk_bytes) return w;
-    w.parts = rapt_clamp(rapt_hopper_processors(choice, p) / s->tickets, 1, chunks);
+    w.parts = rapt_clamp(rapt_usable_processors(choice, p) / s->tickets, 1, chunks);
     s->units *= w.parts;
     s->tickets *= w.parts;
     return w;
@@ -206,20 +184,13 @@ static rapt_status join_chunks(const rapt_choice *choice, const forward_argument
     return rapt_gpu_launch(choice->kernels[JOIN], &launch, stream);
 }
 
-static rapt_status start_counter(const rapt_choice *choice, ticket_schedule *schedule,
-                                 void *workspace, void *stream) {
-    schedule->counter = (uint32_t *)((char *)workspace + config_of(choice)->counter);
-    zero_counter_arguments a = {schedule->counter};
-    rapt_launch launch = {1, 0, true, &a, sizeof a};
-    return rapt_gpu_launch(choice->kernels[ZERO_COUNTER], &launch, stream);
-}
-
 static rapt_status run_columns(const rapt_choice *choice, const rapt_problem *p, void *workspace,
                                void *stream) {
     const forward_config *c = config_of(choice);
     forward_arguments a = {.p = *p};
     a.pack_shift = p->q.stride[RAPT_HEAD_AXIS] ? c->pack_shift : 0;
-    a.schedule = schedule_of(c, p, a.pack_shift);
+    a.schedule = rapt_query_schedule(p, c->shape.consumers * HOPPER_GROUP_ROWS, a.pack_shift,
+                                     c->section_bytes);
     if (c->chunk_bytes) a.chunks = share_chunks(choice, p, &a.schedule, workspace);
     place_keys(c, p, &a);
 
@@ -246,10 +217,10 @@ static rapt_status run_columns(const rapt_choice *choice, const rapt_problem *p,
     }
     RAPT_TRY(rapt_tile_map_run(choice, c->tile_map, p, workspace, stream, &a.tile_map));
 
-    rapt_launch launch = {rapt_min(rapt_hopper_processors(choice, p), a.schedule.tickets), 0, true,
+    rapt_launch launch = {rapt_min(rapt_usable_processors(choice, p), a.schedule.tickets), 0, true,
                           &a, sizeof a};
     if (c->counted && a.schedule.tickets > launch.blocks) {
-        RAPT_TRY(start_counter(choice, &a.schedule, workspace, stream));
+        RAPT_TRY(rapt_counter_start(choice, c->counter, &a.schedule, workspace, stream));
     }
     RAPT_TRY(rapt_gpu_launch(choice->kernels[FORWARD], &launch, stream));
     return a.chunks.parts > 1 ? join_chunks(choice, &a, stream) : RAPT_OK;

@@ -38,11 +38,11 @@ static workload workload_of(const rapt_choice *choice, const rapt_problem *p,
     int64_t seen = rapt_hopper_reach(p, queries);
     ticket_schedule sections = {.section_tokens = section_tokens(s, p)};
     workload w = {(double)rapt_group_size(p) * rapt_hopper_round(seen, tile_q) / tile_q,
-                  (double)rapt_hopper_blocks(p, true, BACKWARD_TILE_K) / (double)p->batch,
+                  (double)rapt_padded_blocks(p, true, BACKWARD_TILE_K) / (double)p->batch,
                   unit_count(p),
                   section_units(&sections, unit_count(p), (int)queries),
-                  rapt_hopper_processors(choice, p),
-                  .triangular = rapt_hopper_uneven(p) && seen == queries};
+                  rapt_usable_processors(choice, p),
+                  .triangular = rapt_work_differs(p) && seen == queries};
     double d_q_floats = (double)queries * rapt_group_size(p) * (double)p->dim_qk;
     w.query_floats = steps.sums_queries ? d_q_floats : 0.0;
     w.part_floats = w.tiles * BACKWARD_TILE_K * (double)(p->dim_qk + p->dim_v);
@@ -116,10 +116,10 @@ rapt_hopper_shares rapt_hopper_choose_shares(const rapt_choice *choice, const ra
                                              rapt_hopper_steps steps, rapt_settings *settings,
                                              rapt_status *status) {
     bool ordered = steps.ordered;
-    rapt_hopper_shares s = {.batch_innermost = rapt_hopper_shares_bias(p)};
-    s.counted = rapt_hopper_setting(settings, "counted", ordered || rapt_hopper_uneven(p), ordered,
+    rapt_hopper_shares s = {.batch_innermost = rapt_shares_bias(p)};
+    s.counted = rapt_ranged_setting(settings, "counted", ordered || rapt_work_differs(p), ordered,
                                     1, status);
-    s.section_bytes = rapt_hopper_setting(settings, "section_mb", 10, 0, 1024, status) << 20;
+    s.section_bytes = rapt_ranged_setting(settings, "section_mb", 10, 0, 1024, status) << 20;
     workload w = workload_of(choice, p, steps, &s);
 
     bool in_order = !s.batch_innermost && !rapt_is_ragged(&p->keys);
@@ -128,18 +128,18 @@ rapt_hopper_shares rapt_hopper_choose_shares(const rapt_choice *choice, const ra
     /* After a short tile, the consumers' wait for the sums costs more than a separate pass. */
     bool brief = w.steps * steps.tile_q <= 1024 && (w.triangular || steps.beside);
     int waves = can_tidy && !brief ? 2 : 0;
-    w.lag_waves = rapt_hopper_setting(settings, "lag_waves", waves, 0, 8 * can_tidy, status);
+    w.lag_waves = rapt_ranged_setting(settings, "lag_waves", waves, 0, 8 * can_tidy, status);
 
     choose_splits(&w, in_order && !steps.beside, &s);
-    s.splits = rapt_hopper_setting(settings, "query_splits", s.splits, 1, MOST_SPLITS, status);
-    int split_units = rapt_hopper_setting(settings, "split_units", s.split_units,
+    s.splits = rapt_ranged_setting(settings, "query_splits", s.splits, 1, MOST_SPLITS, status);
+    int split_units = rapt_ranged_setting(settings, "split_units", s.split_units,
                                           in_order ? 1 : w.units, INT32_MAX, status);
     s.split_units = s.splits > 1 ? rapt_min(split_units, w.units) : 0;
 
     s.lag = lag_of(&w, s.splits, s.split_units);
     s.section_units = w.section_units;
     bool banded = 2 * rapt_hopper_reach(p, p->len_q) <= p->len_q;
-    s.heads_outermost = rapt_hopper_setting(settings, "heads_outermost", banded && s.splits == 1, 0,
+    s.heads_outermost = rapt_ranged_setting(settings, "heads_outermost", banded && s.splits == 1, 0,
                                             s.splits == 1, status);
     return s;
 }
@@ -161,7 +161,7 @@ ticket_schedule rapt_hopper_backward_schedule(const rapt_hopper_shares *shares,
         s.section_tokens = shares->section_units * (int)p->len_q;
     }
     int64_t unsplit = (int64_t)s.whole_units * rapt_ceil_div((int)p->len_k, BACKWARD_TILE_K);
-    int64_t tiles = rapt_hopper_blocks(p, true, BACKWARD_TILE_K) * p->heads_kv;
+    int64_t tiles = rapt_padded_blocks(p, true, BACKWARD_TILE_K) * p->heads_kv;
     s.tickets = (int)(unsplit + (tiles - unsplit) * s.splits);
     return s;
 }

@@ -85,11 +85,11 @@ static int64_t stepped_keys(const rapt_problem *p, int tokens, int tile_k) {
 static double tiling_time(const rapt_choice *choice, const rapt_problem *p, const tiling *t) {
     int shift = rapt_hopper_widest_pack_shift(p);
     int tokens = t->consumers * HOPPER_GROUP_ROWS >> shift;
-    int64_t tiles = rapt_hopper_blocks(p, false, tokens) * (p->heads_q >> shift);
-    int processors = rapt_hopper_processors(choice, p);
+    int64_t tiles = rapt_padded_blocks(p, false, tokens) * (p->heads_q >> shift);
+    int processors = rapt_usable_processors(choice, p);
     int64_t whole_waves = (tiles + processors - 1) / processors;
-    double waves = rapt_hopper_uneven(p) && whole_waves > 1 ? (double)tiles / processors + 0.5
-                                                            : (double)whole_waves;
+    double waves = rapt_work_differs(p) && whole_waves > 1 ? (double)tiles / processors + 0.5
+                                                           : (double)whole_waves;
     return waves * t->consumers * ((double)stepped_keys(p, tokens, t->tile_k) + t->overhead) /
            t->rate;
 }
@@ -182,7 +182,7 @@ static void choose_buffers(const rapt_choice *choice, const rapt_problem *p,
         *count = rapt_min(buffers[i].wanted, buffers[i].high);
         while (*count > buffers[i].low && !fits(choice, *shape)) --*count;
         if (!buffers[i].name) continue;
-        *count = rapt_hopper_setting(settings, buffers[i].name, *count, buffers[i].low,
+        *count = rapt_ranged_setting(settings, buffers[i].name, *count, buffers[i].low,
                                      buffers[i].high, status);
     }
 }
@@ -198,14 +198,14 @@ rapt_status rapt_hopper_choose_tiling(const rapt_choice *choice, const rapt_prob
     const tiling untimed = {.consumers = 2, .tile_k = longest_step(choice, p, *shape), .turns = 1};
     const tiling *t = fastest_tiling(choice, p, *shape);
     if (!t) t = &untimed;
-    shape->consumers = rapt_hopper_setting(settings, "consumers", t->consumers, 2, 4, &status);
-    shape->tile_k = rapt_hopper_setting(settings, "tile_k", t->tile_k, 16, 256, &status);
-    shape->turns = rapt_hopper_setting(settings, "turns", t->turns, 0, 1, &status);
+    shape->consumers = rapt_ranged_setting(settings, "consumers", t->consumers, 2, 4, &status);
+    shape->tile_k = rapt_ranged_setting(settings, "tile_k", t->tile_k, 16, 256, &status);
+    shape->turns = rapt_ranged_setting(settings, "turns", t->turns, 0, 1, &status);
     shape->widens = p->k.type != p->q.type;
-    shape->gathers = rapt_hopper_setting(settings, "gathers", gathering_pays(p, shape->tile_k), 0,
+    shape->gathers = rapt_ranged_setting(settings, "gathers", gathering_pays(p, shape->tile_k), 0,
                                          rapt_hopper_gathers(p), &status);
     bool fp8 = shape->element_bytes == 1;
-    shape->transposes = rapt_hopper_setting(settings, "transposes", fp8 && !copying_pays(p),
+    shape->transposes = rapt_ranged_setting(settings, "transposes", fp8 && !copying_pays(p),
                                             fp8 && shape->gathers, fp8, &status);
     RAPT_TRY(status);
     RAPT_TRY(check_tile(*shape));

@@ -39,6 +39,10 @@ typedef struct ticket_schedule {
     bool batch_innermost; /* so that sequences that share a bias run together */
 } ticket_schedule;
 
+typedef struct zero_counter_arguments {
+    uint32_t *counter;
+} zero_counter_arguments;
+
 RAPT_INLINE int section_units(const ticket_schedule *s, int units, int other_tokens) {
     return rapt_clamp(s->section_tokens / rapt_max(other_tokens, 1), 1, units);
 }

@@ -59,8 +59,8 @@ RAPT_INLINE int64_t backward_part_entry(const rapt_problem *p, int whole_units, 
         int unit = backward_unit(p, batch, kv_head) - whole_units;
         return (int64_t)unit * rapt_ceil_div(keys, BACKWARD_TILE_K) + block;
     }
-    return kv_head * hopper_block_count(&p->keys, keys, (int)p->batch, BACKWARD_TILE_K) +
-           hopper_first_block(&p->keys, keys, batch, key_start, BACKWARD_TILE_K) + block;
+    return kv_head * padded_block_count(&p->keys, keys, (int)p->batch, BACKWARD_TILE_K) +
+           padded_first_block(&p->keys, keys, batch, key_start, BACKWARD_TILE_K) + block;
 }
 
 typedef struct backward_arguments {
@@ -122,35 +122,35 @@ typedef struct backward_layout {
 
 RAPT_INLINE backward_layout backward_layout_of(backward_shape s) {
     backward_layout at;
-    at.kv_bytes = hopper_tile_bytes(BACKWARD_TILE_K, rapt_max(s.dim_qk, s.needs_v * s.dim_v), 2);
-    at.q_bytes = hopper_tile_bytes(s.tile_q, s.dim_qk, 2);
-    at.d_out_bytes = hopper_tile_bytes(s.tile_q, s.dim_v, 2);
-    at.ds_bytes = hopper_tile_bytes(BACKWARD_TILE_K, s.tile_q, 2);
-    at.bias_bytes = s.staged_bias ? hopper_tile_bytes(s.tile_q, BACKWARD_TILE_K, 2) : 0;
+    at.kv_bytes = shared_tile_bytes(BACKWARD_TILE_K, rapt_max(s.dim_qk, s.needs_v * s.dim_v), 2);
+    at.q_bytes = shared_tile_bytes(s.tile_q, s.dim_qk, 2);
+    at.d_out_bytes = shared_tile_bytes(s.tile_q, s.dim_v, 2);
+    at.ds_bytes = shared_tile_bytes(BACKWARD_TILE_K, s.tile_q, 2);
+    at.bias_bytes = s.staged_bias ? shared_tile_bytes(s.tile_q, BACKWARD_TILE_K, 2) : 0;
     at.rows_bytes = 2 * s.tile_q * 4;
     at.total = 0;
-    at.kv = hopper_place(&at.total, (1 + s.needs_v) * s.kv_pairs * at.kv_bytes);
-    at.q = hopper_place(&at.total, s.stages * at.q_bytes);
-    at.d_out = hopper_place(&at.total, s.stages * at.d_out_bytes);
-    at.ds = hopper_place(&at.total, s.ds_buffers * at.ds_bytes);
-    at.bias = hopper_place(&at.total, s.stages * at.bias_bytes);
-    at.rows = hopper_place(&at.total, rapt_max(s.stages, 2) * at.rows_bytes);
-    at.steps = hopper_place(&at.total, BACKWARD_STEP_WORDS * 32);
-    at.records = hopper_place(&at.total, BACKWARD_RECORDS * (int)sizeof(backward_record));
-    at.kv_full = hopper_place(&at.total, 16 * s.kv_pairs);
-    at.kv_empty = hopper_place(&at.total, 16 * s.kv_pairs);
-    at.q_full = hopper_place(&at.total, 8);
-    at.q_empty = hopper_place(&at.total, 8);
-    at.d_out_full = hopper_place(&at.total, 8 * s.stages);
-    at.d_out_empty = hopper_place(&at.total, 8 * s.stages);
-    at.ds_full = hopper_place(&at.total, 8 * s.ds_buffers);
-    at.ds_empty = hopper_place(&at.total, 8 * s.ds_buffers);
-    at.dq_turn = hopper_place(&at.total, 8 * BACKWARD_CONSUMERS);
-    at.dq_added = hopper_place(&at.total, 8 * BACKWARD_CONSUMERS);
-    at.tile_done = hopper_place(&at.total, 8 * BACKWARD_RECORDS);
-    at.record_full = hopper_place(&at.total, 8 * BACKWARD_RECORDS);
-    at.record_empty = hopper_place(&at.total, 8 * BACKWARD_RECORDS);
-    at.record_wanted = hopper_place(&at.total, 8);
+    at.kv = shared_place(&at.total, (1 + s.needs_v) * s.kv_pairs * at.kv_bytes);
+    at.q = shared_place(&at.total, s.stages * at.q_bytes);
+    at.d_out = shared_place(&at.total, s.stages * at.d_out_bytes);
+    at.ds = shared_place(&at.total, s.ds_buffers * at.ds_bytes);
+    at.bias = shared_place(&at.total, s.stages * at.bias_bytes);
+    at.rows = shared_place(&at.total, rapt_max(s.stages, 2) * at.rows_bytes);
+    at.steps = shared_place(&at.total, BACKWARD_STEP_WORDS * 32);
+    at.records = shared_place(&at.total, BACKWARD_RECORDS * (int)sizeof(backward_record));
+    at.kv_full = shared_place(&at.total, 16 * s.kv_pairs);
+    at.kv_empty = shared_place(&at.total, 16 * s.kv_pairs);
+    at.q_full = shared_place(&at.total, 8);
+    at.q_empty = shared_place(&at.total, 8);
+    at.d_out_full = shared_place(&at.total, 8 * s.stages);
+    at.d_out_empty = shared_place(&at.total, 8 * s.stages);
+    at.ds_full = shared_place(&at.total, 8 * s.ds_buffers);
+    at.ds_empty = shared_place(&at.total, 8 * s.ds_buffers);
+    at.dq_turn = shared_place(&at.total, 8 * BACKWARD_CONSUMERS);
+    at.dq_added = shared_place(&at.total, 8 * BACKWARD_CONSUMERS);
+    at.tile_done = shared_place(&at.total, 8 * BACKWARD_RECORDS);
+    at.record_full = shared_place(&at.total, 8 * BACKWARD_RECORDS);
+    at.record_empty = shared_place(&at.total, 8 * BACKWARD_RECORDS);
+    at.record_wanted = shared_place(&at.total, 8);
     return at;
 }
 

@@ -28,7 +28,7 @@ RAPT_INLINE void describe_tile(const backward_arguments *a, scheduled_work work,
     record->query_start = queries.start;
     record->query_position = queries.position;
     record->first_block =
-        (int)hopper_first_block(&p->queries, (int)p->len_q, work.batch, queries.start, TILE_Q);
+        (int)padded_first_block(&p->queries, (int)p->len_q, work.batch, queries.start, TILE_Q);
 
     /* A pair belongs to the same split in every tile, so a tile waits only for earlier tickets. */
     rapt_interval blocks = rapt_band_tiles(&band, work.block * TILE_K, TILE_K, TILE_Q);
@@ -111,7 +111,7 @@ RAPT_INLINE void load_stationary(int tile, bool values, int dim, const tensor_ma
     /* The consumers' products of an earlier tile may still be reading the buffer. */
     rapt_wait(AT.kv_empty + 8 * ring.slot, ring.parity ^ 1);
     if (!rapt_elect()) return;
-    rapt_arrive_expecting(barrier, hopper_tile_bytes(TILE_K, dim, 2));
+    rapt_arrive_expecting(barrier, shared_tile_bytes(TILE_K, dim, 2));
     load_panels(AT.kv + ring.slot * AT.kv_bytes, TILE_K, dim, map, corner, barrier,
                 RAPT_EVICT_FIRST);
 }

@@ -155,7 +155,7 @@ RAPT_INLINE int nearest_row(const score_place *at, int half) {
 /* Where a row lies in the workspace's arrays. */
 RAPT_INLINE int64_t row_place(const bias_gradient_arguments *a, const score_place *at, int half) {
     uint32_t row = nearest_row(at, half);
-    int block = (int)hopper_first_block(&a->p.queries, (int)a->p.len_q, at->batch, 0, ENTRY_ROWS);
+    int block = (int)padded_first_block(&a->p.queries, (int)a->p.len_q, at->batch, 0, ENTRY_ROWS);
     return 2 * ENTRY_ROWS * (int64_t)backward_entry(&a->w, at->heads[0], block + row / ENTRY_ROWS) +
            backward_row_index(row % ENTRY_ROWS);
 }

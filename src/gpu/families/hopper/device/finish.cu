@@ -18,12 +18,12 @@ RAPT_INLINE void finish(const finish_arguments *a) {
     int groups = block_tokens / HOPPER_GROUP_ROWS;
     const rapt_sequences *side = a->over_keys ? &p->keys : &p->queries;
     int tokens = (int)(a->over_keys ? p->len_k : p->len_q);
-    int batch = hopper_block_owner(p, side, tokens, group / groups, block_tokens);
+    int batch = padded_block_owner(p, side, tokens, group / groups, block_tokens);
     int kv_head = a->over_keys ? head : head / rapt_group_size(p);
     if (backward_unit(p, batch, kv_head) < a->first_unit) return;
     rapt_span span = rapt_sequence(p, side, tokens, batch);
     int first_group =
-        groups * (int)hopper_first_block(side, tokens, batch, span.start, block_tokens);
+        groups * (int)padded_first_block(side, tokens, batch, span.start, block_tokens);
     int first_row = (group - first_group) * HOPPER_GROUP_ROWS;
     if (first_row < 0 || first_row >= span.length) return;
 

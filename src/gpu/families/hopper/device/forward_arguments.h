@@ -37,10 +37,6 @@ typedef struct forward_arguments {
     rapt_problem p;
 } forward_arguments;
 
-typedef struct zero_counter_arguments {
-    uint32_t *counter;
-} zero_counter_arguments;
-
 typedef struct join_arguments {
     rapt_problem p;
     chunk_workspace chunks;
@@ -109,33 +105,33 @@ RAPT_INLINE forward_layout forward_layout_of(forward_shape s) {
     bool fp8 = s.element_bytes == 1;
     int q_count = s.q_buffers * s.consumers;
     forward_layout at;
-    at.q_bytes = hopper_tile_bytes(HOPPER_GROUP_ROWS, s.dim_qk, s.element_bytes);
-    at.k_bytes = hopper_tile_bytes(s.tile_k, s.dim_qk, s.element_bytes);
-    at.v_bytes = hopper_tile_bytes(s.tile_k, s.dim_v, 2);
-    if (fp8) at.v_bytes = hopper_tile_bytes(forward_transposed_rows(s), s.tile_k, 1);
+    at.q_bytes = shared_tile_bytes(HOPPER_GROUP_ROWS, s.dim_qk, s.element_bytes);
+    at.k_bytes = shared_tile_bytes(s.tile_k, s.dim_qk, s.element_bytes);
+    at.v_bytes = shared_tile_bytes(s.tile_k, s.dim_v, 2);
+    if (fp8) at.v_bytes = shared_tile_bytes(forward_transposed_rows(s), s.tile_k, 1);
     at.bias_bytes =
-        s.staged_bias ? hopper_tile_bytes(s.consumers * HOPPER_GROUP_ROWS, s.tile_k, 2) : 0;
-    at.out_bytes = s.staged_out || fp8 ? hopper_tile_bytes(HOPPER_WARP_ROWS, s.dim_v, 2) : 0;
+        s.staged_bias ? shared_tile_bytes(s.consumers * HOPPER_GROUP_ROWS, s.tile_k, 2) : 0;
+    at.out_bytes = s.staged_out || fp8 ? shared_tile_bytes(HOPPER_WARP_ROWS, s.dim_v, 2) : 0;
     at.total = 0;
-    at.q = hopper_place(&at.total, q_count * at.q_bytes);
-    at.k = hopper_place(&at.total, s.stages * at.k_bytes);
-    at.v = hopper_place(&at.total, s.stages * at.v_bytes);
-    at.bias = hopper_place(&at.total, s.stages * at.bias_bytes);
-    at.out = hopper_place(&at.total, 4 * s.consumers * at.out_bytes);
-    at.records = hopper_place(&at.total, FORWARD_RECORDS * (int)sizeof(forward_record));
-    at.steps = hopper_place(&at.total, 8 * s.stages);
-    at.views = hopper_place(&at.total, 2 * s.consumers * (int)sizeof(rapt_interval));
-    at.factors = hopper_place(&at.total, s.consumers * HOPPER_GROUP_ROWS * (int)sizeof(float));
-    at.k_landed = hopper_place(&at.total, 8 * s.stages);
-    at.k_full = hopper_place(&at.total, 8 * s.stages);
-    at.k_empty = hopper_place(&at.total, 8 * s.stages);
-    at.v_landed = hopper_place(&at.total, 8 * s.stages);
-    at.v_full = hopper_place(&at.total, 8 * s.stages);
-    at.v_empty = hopper_place(&at.total, 8 * s.stages);
-    at.q_full = hopper_place(&at.total, 8 * q_count);
-    at.q_empty = hopper_place(&at.total, 8 * q_count);
-    at.record_full = hopper_place(&at.total, 8);
-    at.record_wanted = hopper_place(&at.total, 8);
+    at.q = shared_place(&at.total, q_count * at.q_bytes);
+    at.k = shared_place(&at.total, s.stages * at.k_bytes);
+    at.v = shared_place(&at.total, s.stages * at.v_bytes);
+    at.bias = shared_place(&at.total, s.stages * at.bias_bytes);
+    at.out = shared_place(&at.total, 4 * s.consumers * at.out_bytes);
+    at.records = shared_place(&at.total, FORWARD_RECORDS * (int)sizeof(forward_record));
+    at.steps = shared_place(&at.total, 8 * s.stages);
+    at.views = shared_place(&at.total, 2 * s.consumers * (int)sizeof(rapt_interval));
+    at.factors = shared_place(&at.total, s.consumers * HOPPER_GROUP_ROWS * (int)sizeof(float));
+    at.k_landed = shared_place(&at.total, 8 * s.stages);
+    at.k_full = shared_place(&at.total, 8 * s.stages);
+    at.k_empty = shared_place(&at.total, 8 * s.stages);
+    at.v_landed = shared_place(&at.total, 8 * s.stages);
+    at.v_full = shared_place(&at.total, 8 * s.stages);
+    at.v_empty = shared_place(&at.total, 8 * s.stages);
+    at.q_full = shared_place(&at.total, 8 * q_count);
+    at.q_empty = shared_place(&at.total, 8 * q_count);
+    at.record_full = shared_place(&at.total, 8);
+    at.record_wanted = shared_place(&at.total, 8);
     return at;
 }
 

@@ -47,7 +47,7 @@ typedef struct landing {
 
 /* A tile that will be widened lands in the last panels of its buffer. */
 RAPT_INLINE int widening_room(int dim) {
-    return WIDENS ? hopper_tile_bytes(TILE_K, dim, 2) - hopper_tile_bytes(TILE_K, dim, 1) : 0;
+    return WIDENS ? shared_tile_bytes(TILE_K, dim, 2) - shared_tile_bytes(TILE_K, dim, 1) : 0;
 }
 
 /* The barriers that a slot's loads complete. */

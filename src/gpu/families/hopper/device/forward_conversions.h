@@ -44,7 +44,7 @@ RAPT_INLINE void write_wide(int rows_at, int lane, int type, narrow_rows narrow,
  * only itself and those before it. */
 RAPT_INLINE void widen_tile(landing from, int type, int converter) {
     const int panel_bytes = TILE_K * RAPT_PANEL_BYTES, group_bytes = 8 * RAPT_PANEL_BYTES;
-    const int groups = TILE_K / CONVERTERS / 8, count = groups * hopper_panels(from.dim, 1);
+    const int groups = TILE_K / CONVERTERS / 8, count = groups * shared_panels(from.dim, 1);
     int lane = rapt_thread_anew() & 31;
     int narrow_at = from.tile + converter * groups * group_bytes;
     int wide_at = narrow_at - widening_room(from.dim);
@@ -59,7 +59,7 @@ RAPT_INLINE void widen_tile(landing from, int type, int converter) {
         }
         int panel = 2 * (n / groups);
         write_wide(wide_at + panel * panel_bytes + n % groups * group_bytes, lane, type, rows,
-                   rapt_min(hopper_panels(from.dim, 2) - panel, 2));
+                   rapt_min(shared_panels(from.dim, 2) - panel, 2));
     }
 }
 

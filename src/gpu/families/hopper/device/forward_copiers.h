@@ -86,7 +86,7 @@ RAPT_INLINE void load_boxes(const forward_arguments *a, bool values) {
             page = fetch_piece(a, &table, first_column + rapt_max(n, 0) * TILE_K, 0);
             landing to = values ? value_landing(ring.slot) : key_landing(ring.slot);
             int barrier =
-                claim_buffer(values, ring, hopper_tile_bytes(TILE_K, to.dim, CACHE_BYTES));
+                claim_buffer(values, ring, shared_tile_bytes(TILE_K, to.dim, CACHE_BYTES));
             load_paged(a, record, column, piece, kv_head, to, values ? &a->v : &a->k,
                        values ? a->v_axes : a->k_axes, barrier);
             rapt_ring_advance(&ring, STAGES);

@@ -121,7 +121,7 @@ RAPT_INLINE void load_rows(const forward_arguments *a, key_range keys, landing t
 
 RAPT_INLINE void load_transposed(const forward_arguments *a, key_range keys, int to, int barrier) {
     const forward_record *record = keys.record;
-    int block = (int)hopper_first_block(&a->p.keys, (int)a->p.len_k, record->batch,
+    int block = (int)padded_first_block(&a->p.keys, (int)a->p.len_k, record->batch,
                                         record->key_start, TILE_K) +
                 keys.column / TILE_K;
     rapt_corner corner = {{0, 0, keys.column < record->band.columns ? block : -1, keys.kv_head, 0}};
@@ -150,7 +150,7 @@ RAPT_INLINE void load_values(const forward_arguments *a, rapt_ring ring, key_ran
                     barrier);
         return;
     }
-    int bytes = CONVERTS ? hopper_tile_bytes(TILE_K, DIM_V, 1) : AT.v_bytes;
+    int bytes = CONVERTS ? shared_tile_bytes(TILE_K, DIM_V, 1) : AT.v_bytes;
     if (rapt_elect()) rapt_arrive_expecting(barrier, keys.record ? bytes : 0);
     if (!keys.record) return;
     if (FP8 && !TRANSPOSES) {
@@ -163,7 +163,7 @@ RAPT_INLINE void load_values(const forward_arguments *a, rapt_ring ring, key_ran
 /* Writes a slot's step word, and tells its barriers what TMA will bring. */
 RAPT_INLINE void announce_step(rapt_ring ring, forward_step step, bool loads) {
     int key_bytes =
-        loads && !GATHERS && !COPIERS_LOAD ? hopper_tile_bytes(TILE_K, DIM_QK, CACHE_BYTES) : 0;
+        loads && !GATHERS && !COPIERS_LOAD ? shared_tile_bytes(TILE_K, DIM_QK, CACHE_BYTES) : 0;
     int bias_bytes = loads ? AT.bias_bytes : 0;
     /* Every consumer has read the slot's last word, keys and bias. */
     rapt_wait(AT.k_empty + 8 * ring.slot, ring.parity ^ 1);

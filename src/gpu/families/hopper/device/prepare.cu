@@ -58,9 +58,9 @@ RAPT_INLINE void prepare(const prepare_arguments *a) {
     if (a->w.ordered && rapt_thread() < 2) a->w.turns[2 * entry + rapt_thread()] = 0;
     if (a->w.lag && entry < backward_unit(p, (int)p->batch, 0) && rapt_thread() == 0)
         a->w.turns[entry] = 0;
-    int batch = hopper_block_owner(p, &p->queries, (int)p->len_q, block, TILE_Q);
+    int batch = padded_block_owner(p, &p->queries, (int)p->len_q, block, TILE_Q);
     rapt_span queries = rapt_query_span(p, batch);
-    int first_row = TILE_Q * (block - (int)hopper_first_block(&p->queries, (int)p->len_q, batch,
+    int first_row = TILE_Q * (block - (int)padded_first_block(&p->queries, (int)p->len_q, batch,
                                                               queries.start, TILE_Q));
     if (first_row < 0 || first_row >= queries.length) return;
 

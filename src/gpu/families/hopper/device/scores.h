@@ -3,30 +3,12 @@
 #define RAPT_HOPPER_SCORES_H
 
 #include "gpu/families/hopper/device/tiles.h"
+#include "gpu/persistent/device/scoring.h"
 #include "rules/dropout.h"
 #include "rules/softmax.h"
 
-/* The quick tanh is close enough for probabilities, but not for a score that is itself an output.
- * Only forward's variants define MAX_LOGIT. */
-#ifndef MAX_LOGIT
-#define MAX_LOGIT 0
-#endif
-#define RAPT_HOOK_TANH(x) (MAX_LOGIT ? rapt_tanh(x) : rapt_quick_tanh(x))
-#define RAPT_HOOK_THRIFTY 1
-#include "rules/hook.h"
-
 #define MOST_SCORES 128 /* of one thread, in the widest product */
 #define HAS_DERIVATIVE RAPT_DEFINES_DERIVATIVE
-
-/* What take_steps leaves for the exponent to multiply by. */
-RAPT_INLINE float pending_scale(const rapt_problem *p, float scale) {
-    return rapt_hook_scale(p, RAPT_DEFINED_STEPS, scale);
-}
-
-/* Whether forward's exponent can absorb a unit. Scores in any other are multiplied out first. */
-RAPT_INLINE bool scale_folds(float unit) {
-    return unit >= 0x1p-30f && unit <= 0x1p30f;
-}
 
 /* Which scores a thread holds. Its own two rows are `rows`, and its registers run along columns
  * from `column`, the tile's first. When `transposed`, rows are keys and `band` is transposed. */
@@ -75,11 +57,6 @@ RAPT_INLINE bias_row bias_row_of(const rapt_tensor *bias, const score_place *at,
 
 RAPT_INLINE float gather_bias(const rapt_tensor *bias, bias_row row, int n) {
     return n < row.present ? rapt_read(bias->data, BIAS_TYPE, row.first + n * row.stride) : 0.0f;
-}
-
-RAPT_INLINE void scale_scores(float *s, int count, float unit) {
-    RAPT_UNROLL
-    for (int i = 0; i < count; i++) s[i] = rapt_rounded_product(s[i], unit);
 }
 
 /* Turns products into scores. `derivatives` may be null. */

@@ -3,28 +3,10 @@
 #define RAPT_HOPPER_TILES_H
 
 #include "gpu/families/hopper/device/arguments.h"
+#include "gpu/persistent/device/boxes.h"
 #include "gpu/prim/hopper_math.h"
 
 #define ELEMENT_BYTES (TYPE == RAPT_E4M3 ? 1 : 2)
-
-/* The box that starts at `token`, when only `remaining` tokens from there on exist. */
-RAPT_INLINE rapt_corner token_corner(map_axes axes, int batch, int head, int token, int remaining) {
-    uint32_t rows = rapt_max(remaining, 0);
-    uint32_t end = (uint32_t)batch * axes.batch + (token + rows) * axes.token;
-    rapt_corner corner = {
-        {0, head * axes.head, MAP_ROW_EXTENT - (int)rows, rows ? (int)end : 0, MAP_ROW_EXTENT}};
-    return corner;
-}
-
-/* Loads a box into each panel of a tile that has `rows` rows. */
-RAPT_INLINE void load_panels_of(int element_bytes, int to, int rows, int dim, const tensor_map *map,
-                                rapt_corner corner, int barrier, uint64_t policy) {
-    RAPT_UNROLL
-    for (int panel = 0; panel < hopper_panels(dim, element_bytes); panel++) {
-        rapt_box_load(to + panel * rows * RAPT_PANEL_BYTES, map, corner, barrier, policy);
-        corner.at[0] += RAPT_PANEL_BYTES / element_bytes;
-    }
-}
 
 RAPT_INLINE void load_panels(int to, int rows, int dim, const tensor_map *map, rapt_corner corner,
                              int barrier, uint64_t policy) {
@@ -33,7 +15,7 @@ RAPT_INLINE void load_panels(int to, int rows, int dim, const tensor_map *map, r
 
 RAPT_INLINE void prefetch_panels(int dim, const tensor_map *map, rapt_corner corner) {
     RAPT_UNROLL
-    for (int panel = 0; panel < hopper_panels(dim, ELEMENT_BYTES); panel++) {
+    for (int panel = 0; panel < shared_panels(dim, ELEMENT_BYTES); panel++) {
         rapt_box_prefetch(map, corner);
         corner.at[0] += RAPT_PANEL_BYTES / ELEMENT_BYTES;
     }
@@ -57,17 +39,6 @@ RAPT_INLINE void scale_rows(float *x, int count, const float factor[2]) {
     for (int i = 0; i < count; i++) x[i] *= factor[rapt_sum_half(i)];
 }
 
-/* Frees a buffer whose barrier counts warps. */
-RAPT_INLINE void warp_arrive(int barrier) {
-    if (rapt_elect()) rapt_arrive(barrier);
-}
-
-/* Waits until the warp's last store_staged has left its staging buffer. */
-RAPT_INLINE void reclaim_staging(void) {
-    if (rapt_elect()) rapt_stores_wait_read();
-    rapt_warp_barrier();
-}
-
 /* Writes a warp's 16 rows of a sum in a 16-bit type, through its rows of a tile of `rows` rows. */
 RAPT_INLINE void store_staged(const float *sum, int dim, int type, int staging, int rows,
                               const tensor_map *map, rapt_corner corner) {
@@ -81,7 +52,7 @@ RAPT_INLINE void store_staged(const float *sum, int dim, int type, int staging, 
     rapt_warp_barrier();
     if (!rapt_elect()) return;
     RAPT_UNROLL
-    for (int panel = 0; panel < hopper_panels(dim, 2); panel++) {
+    for (int panel = 0; panel < shared_panels(dim, 2); panel++) {
         rapt_box_store(map, corner, staging + panel * rows * RAPT_PANEL_BYTES);
         corner.at[0] += RAPT_PANEL_BYTES / 2;
     }

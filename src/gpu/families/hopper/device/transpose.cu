@@ -18,10 +18,10 @@ RAPT_INLINE void transpose(const transpose_arguments *a) {
     rapt_release_next();
     int head = rapt_block() % (int)p->heads_kv;
     int block = rapt_block() / (int)p->heads_kv;
-    int batch = hopper_block_owner(p, &p->keys, (int)p->len_k, block, a->block_keys);
+    int batch = padded_block_owner(p, &p->keys, (int)p->len_k, block, a->block_keys);
     rapt_span keys = rapt_key_span(p, batch);
     int own =
-        block - (int)hopper_first_block(&p->keys, (int)p->len_k, batch, keys.start, a->block_keys);
+        block - (int)padded_first_block(&p->keys, (int)p->len_k, batch, keys.start, a->block_keys);
     if (own < 0 || own * a->block_keys >= keys.length) return;
 
     /* A thread makes one word, of four keys, in each of 16 rows at a time. */

@@ -1,6 +1,6 @@
 /* Zeroes the counter of tickets for the kernel that follows, since the workspace may hold anything.
  * Unlike a memset, it lets that kernel start while the one before is still running. */
-#include "gpu/families/hopper/device/forward_arguments.h"
+#include "gpu/persistent/device/arguments.h"
 #include "gpu/prim/device.h"
 
 RAPT_INLINE void zero_counter(const zero_counter_arguments *a) {
