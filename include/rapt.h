@@ -46,7 +46,13 @@ typedef enum rapt_status {
 
 typedef enum rapt_device { RAPT_CPU = 0, RAPT_CUDA = 1, RAPT_HIP = 2 } rapt_device;
 
-typedef enum rapt_pass { RAPT_FORWARD = 0, RAPT_BACKWARD = 1 } rapt_pass;
+/* The last two give higher derivatives; see t_q in rapt_problem. */
+typedef enum rapt_pass {
+    RAPT_FORWARD = 0,
+    RAPT_BACKWARD = 1,
+    RAPT_FORWARD_TANGENT = 2,
+    RAPT_BACKWARD_TANGENT = 3,
+} rapt_pass;
 
 typedef enum rapt_type {
     RAPT_ABSENT = 0,
@@ -248,6 +254,13 @@ typedef struct rapt_problem {
      * fp32, fp16 or bf16. One with no type is left out. A plan's sizes are upper bounds. */
     const rapt_tensor *d_captured;
     struct rapt_functions *functions; /* Rapt's own; leave it null */
+
+    /* Tangents: the rate at which each tensor changes as q, k and v move along t_q, t_k and t_v.
+     * Each has its tensor's shape and type. RAPT_FORWARD_TANGENT writes what forward does, and
+     * also t_out and the optional t_lse. RAPT_BACKWARD_TANGENT reads all five beside backward's
+     * inputs, and writes the gradients' tangents to d_q, d_k and d_v; d_out and d_lse stay fixed.
+     */
+    rapt_tensor t_q, t_k, t_v, t_out, t_lse;
 } rapt_problem;
 
 /* Calls task(data, i) once for each i in [0, count), on any threads and in any order, and returns

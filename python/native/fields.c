@@ -4,16 +4,19 @@
 #define AT(member) offsetof(call, problem.member)
 
 const field fields[FIELDS] = {
-#define OWN(keyword, kind, role, at) {#keyword, kind, {role, role}, .offset = (at)},
+#define OWN(keyword, kind, role, at) {#keyword, kind, RAPT_ROLES(role, role), .offset = (at)},
 #define RAPT_TENSOR(id, member, batch, token, head, last, types, forward, backward, feature)       \
-    {#member, TENSOR, {forward, backward}, AT(member), types, {batch, token, head, last}},
+    {#member, TENSOR, RAPT_ROLES(forward, backward), AT(member), types, {batch, token, head, last}},
 #define RAPT_ARRAY(member, keyword, words, forward, backward, ...)                                 \
-    {#keyword, WORDS, {forward, backward}, AT(member), .detail = (words)},
-#define RAPT_REAL(member, flag, ...) {#member, REAL, {READ, READ}, AT(member), .detail = (flag)},
-#define RAPT_INTEGER(member, keyword, ...) {#keyword, INTEGER, {READ, READ}, .offset = AT(member)},
-#define RAPT_FLAG(flag, keyword, ...) {#keyword, FLAG, {READ, READ}, .detail = (flag)},
+    {#keyword, WORDS, RAPT_ROLES(forward, backward), AT(member), .detail = (words)},
+#define RAPT_REAL(member, flag, ...)                                                               \
+    {#member, REAL, RAPT_ROLES(READ, READ), AT(member), .detail = (flag)},
+#define RAPT_INTEGER(member, keyword, ...)                                                         \
+    {#keyword, INTEGER, RAPT_ROLES(READ, READ), .offset = AT(member)},
+#define RAPT_FLAG(flag, keyword, ...) {#keyword, FLAG, RAPT_ROLES(READ, READ), .detail = (flag)},
 #include "core/fields.def"
-#define GRADIENT(keyword, kind, role, at) {#keyword, kind, {UNUSED, role}, .offset = (at)},
+#define GRADIENT(keyword, kind, role, at)                                                          \
+    {#keyword, kind, RAPT_ROLES(UNUSED, role), .offset = (at)},
     OWN_ARGUMENTS(OWN) EACH_CAPTURED(GRADIENT, d_captured_, WRITTEN)};
 
 PyObject *option_names, *buffer_names;

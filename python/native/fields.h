@@ -26,9 +26,9 @@ typedef enum field_kind {
 typedef struct field {
     const char *name;
     field_kind kind;
-    unsigned role[2]; /* by pass */
-    size_t offset;    /* in a call */
-    uint64_t detail;  /* of a tensor, its rapt_type_rule */
+    unsigned role[RAPT_PASS_COUNT];
+    size_t offset;   /* in a call */
+    uint64_t detail; /* of a tensor, its rapt_type_rule */
     rapt_axis axes[4];
 } field;
 

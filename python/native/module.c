@@ -1,8 +1,9 @@
 /* rapt._native: the entry points. rapt/_native.pyi gives their signatures. */
+#include "core/fields.h"
 #include "native.h"
 
-static rapt_pass pass_of(PyObject *backward) {
-    return backward == Py_True ? RAPT_BACKWARD : RAPT_FORWARD;
+static rapt_pass pass_of(PyObject *number) {
+    return (rapt_pass)(PyLong_AsUnsignedLongMask(number) % RAPT_PASS_COUNT);
 }
 
 static PyObject *run(PyObject *self, PyObject *const *args, Py_ssize_t count) {

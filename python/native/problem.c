@@ -27,6 +27,10 @@ static bool collect(builder *b, PyObject *given, PyObject *names) {
     return true;
 }
 
+static bool is_forward(const builder *b) {
+    return b->pass == RAPT_FORWARD || b->pass == RAPT_FORWARD_TANGENT;
+}
+
 static void *member(builder *b, size_t offset) {
     return (char *)b->call + offset;
 }
@@ -193,7 +197,7 @@ static bool allocate_rows(builder *b, int index) {
     if (f->detail != FP32) {
         swapped = b->heads_first && like->stride[outer] > 0 &&
                   like->stride[outer] < like->stride[outer + 1];
-        dtype = b->pass == RAPT_FORWARD ? b->value[ARG_out_dtype] : NULL;
+        dtype = is_forward(b) ? b->value[ARG_out_dtype] : NULL;
         if (!dtype && like->element_size == 1) dtype = torch_dtype(RAPT_BF16);
     }
     PyObject *tensor = torch_empty(&b->call->where, like->object, &l, swapped ? outer : -1, dtype);
@@ -216,7 +220,7 @@ static bool bind_tensor(builder *b, int index) {
 static bool bind_dropout_state(builder *b, const array *a) {
     if (!array_check_words(a, ELEMENT_I64, 2)) return false;
     rapt_problem *p = &b->call->problem;
-    if (b->pass == RAPT_FORWARD) {
+    if (is_forward(b)) {
         p->dropout_state = a->data;
     } else {
         /* It already holds the sums of whatever seed and offset forward was given. */
@@ -481,8 +485,8 @@ bool problem_build(rapt_pass pass, PyObject *const *arguments, call *c) {
     }
     /* The library would take a len_new of 0 beside other strides for a forgotten one. */
     if (!c->problem.len_new) c->problem.k_new.stride[0] = c->problem.k_new.stride[1] = 0;
-    /* The passes share their options, and backward has no use for this one. */
-    if (pass == RAPT_BACKWARD) c->problem.splits = 0;
+    /* The passes share their options, and only forward has a use for this one. */
+    if (pass != RAPT_FORWARD) c->problem.splits = 0;
     if (c->problem.k_new.type) {
         c->k = arguments[ARG_k];
         c->v = arguments[ARG_v];

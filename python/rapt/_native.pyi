@@ -12,11 +12,12 @@ options: frozenset[str]
 
 class UnsupportedError(NotImplementedError): ...
 
+# `which` is a rapt_pass, so False means forward and True backward.
 def run(
-    backward: bool, q: Any, k: Any, v: Any, buffers: dict[str, Any], options: dict[str, Any], /
+    which: int, q: Any, k: Any, v: Any, buffers: dict[str, Any], options: dict[str, Any], /
 ) -> tuple[str, ...]: ...
 def plan(
-    backward: bool, q: Any, k: Any, v: Any, buffers: dict[str, Any], options: dict[str, Any], /
+    which: int, q: Any, k: Any, v: Any, buffers: dict[str, Any], options: dict[str, Any], /
 ) -> tuple[tuple[str, ...], int]: ...
 def merge(outs: Any, lses: Any, out: Any, lse: Any, /) -> None: ...
 def store(*arguments: Any) -> None: ...  # rapt.store's, all of them and in order

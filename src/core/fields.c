@@ -26,9 +26,11 @@ static const char *switch_of(rapt_features feature) {
 /* For a field that is set. `off` has the features that the problem lacks. */
 RAPT_INLINE rapt_status check_use(const char *name, rapt_pass pass, unsigned forward,
                                   unsigned backward, rapt_features feature, rapt_features off) {
-    RAPT_REQUIRE(pass == RAPT_FORWARD ? forward : backward,
+    RAPT_REQUIRE(rapt_is_backward(pass) ? backward : forward,
                  "%s is set, but only the %s pass takes it", name,
                  forward ? "forward" : "backward");
+    RAPT_REQUIRE(rapt_is_tangent(pass) || !(forward & TANGENT),
+                 "%s is set, but only the tangent passes take it", name);
     RAPT_REQUIRE(feature == RAPT_FEATURE(NONE) || !(feature & off), "%s is set, which needs %s",
                  name, switch_of(feature));
     return RAPT_OK;

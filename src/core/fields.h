@@ -40,6 +40,7 @@ typedef enum rapt_type_rule {
     OUTPUT_TYPE,
     AS_Q,
     AS_K,
+    AS_OUT,
     AS_COS,
     AS_Q_OR_FP32,
     AS_BIAS_OR_FP32,
@@ -57,7 +58,20 @@ enum {
     CACHED = INPUT | 1 << 3,          /* also written, when there are new keys */
     SUMMED = WRITTEN | 1 << 4,        /* over every axis of stride 0 */
     BATCH_REDUCED = WRITTEN | 1 << 5, /* over the batch, if its stride is 0 */
+    TANGENT = 1 << 6,                 /* unused, except in the pass's tangent */
+    TANGENT_INPUT = TANGENT | INPUT,
+    TANGENT_RESULT = TANGENT | RESULT,
+    TANGENT_WRITTEN = TANGENT | WRITTEN,
 };
+
+/* The initialiser of a field's role in each rapt_pass. */
+#define RAPT_PASS_COUNT 4
+#define RAPT_PLAIN_ROLE(role) ((role)&TANGENT ? UNUSED : (role))
+#define RAPT_ROLES(forward, backward)                                                              \
+    {                                                                                              \
+        RAPT_PLAIN_ROLE(forward), RAPT_PLAIN_ROLE(backward), (forward) & ~TANGENT,                 \
+            (backward) & ~TANGENT                                                                  \
+    }
 
 /* What a plan fixes of a field, for all its runs. */
 enum {

@@ -12,7 +12,7 @@ typedef struct field {
     const char *name;
     rapt_axis axes[4];
     rapt_type_rule types;
-    unsigned role[2]; /* by pass */
+    unsigned role[RAPT_PASS_COUNT]; /* by pass */
 } field;
 
 const char *rapt_type_name(rapt_type type) {
@@ -45,6 +45,8 @@ static unsigned allowed_types(const rapt_problem *p, rapt_type_rule rule, rapt_p
         return as_q;
     case AS_K:
         return type_bit(p->k.type);
+    case AS_OUT:
+        return type_bit(p->out.type);
     case AS_COS:
         return type_bit(p->rotary_cos.type);
     case AS_Q_OR_FP32:
@@ -161,9 +163,10 @@ rapt_status rapt_tensors_check(const rapt_problem *p, rapt_pass pass, rapt_stage
         [ROTARY_PAIRS] = p->rotary_dim / 2,
     };
 #define RAPT_TENSOR(id, member, batch, token, head, last, types, forward, backward, feature)       \
-    if (p->member.type || (pass == RAPT_FORWARD ? (forward)&NEEDED : (backward)&NEEDED)) {         \
-        static const field f = {#member, {batch, token, head, last}, types, {forward, backward}};  \
-        RAPT_TRY(check_given(p, &p->member, &f, extents, pass, stage));                            \
+    static const field id##_row = {                                                                \
+        #member, {batch, token, head, last}, types, RAPT_ROLES(forward, backward)};                \
+    if (p->member.type || id##_row.role[pass] & NEEDED) {                                          \
+        RAPT_TRY(check_given(p, &p->member, &id##_row, extents, pass, stage));                     \
     } else {                                                                                       \
         RAPT_REQUIRE(!p->member.data, "%s.data is set, but %s.type is not", #member, #member);     \
     }

@@ -248,15 +248,16 @@ static rapt_status check_backward(const rapt_problem *p) {
 rapt_status rapt_problem_read(const rapt_problem *given, rapt_pass pass, rapt_stage stage,
                               rapt_problem *p) {
     RAPT_TRY(rapt_struct_read("problem", given, offsetof(rapt_problem, lse), p, sizeof *p));
-    RAPT_REQUIRE((unsigned)pass <= RAPT_BACKWARD,
-                 "pass is %d, but must be RAPT_FORWARD or RAPT_BACKWARD", (int)pass);
+    RAPT_REQUIRE((unsigned)pass <= RAPT_BACKWARD_TANGENT,
+                 "pass is %d, but must be RAPT_FORWARD, RAPT_BACKWARD or the tangent of either",
+                 (int)pass);
     RAPT_TRY(rapt_device_check(p->device, p->device_index));
     NEEDS_FLAG(scale, RAPT_HAS_SCALE);
     NEEDS_FLAG(window_left, RAPT_HAS_WINDOW_LEFT);
     NEEDS_FLAG(window_right, RAPT_HAS_WINDOW_RIGHT);
     RAPT_TRY(rapt_fields_check(p, pass));
     FLAG_NEEDS(RAPT_CHECK_INDICES, p->device == RAPT_CPU, "the CPU; on a GPU, set faults");
-    if (pass == RAPT_BACKWARD) RAPT_TRY(check_backward(p));
+    if (rapt_is_backward(pass)) RAPT_TRY(check_backward(p));
     RAPT_TRY(check_sizes(p));
     RAPT_TRY(check_sequences(p));
     RAPT_TRY(check_scores(p));

@@ -150,6 +150,8 @@ rapt_features rapt_cpu_takes(rapt_pass pass) {
 static rapt_status cpu_plan(rapt_plan *plan, rapt_settings *settings) {
     const rapt_problem *p = &plan->problem;
     char reason[RAPT_REASON_BYTES];
+    if (rapt_is_tangent(plan->pass))
+        return rapt_fail(RAPT_UNSUPPORTED, "the CPU has no tangent passes");
     if (rapt_list_refuses(rapt_cpu_takes(plan->pass), p, reason))
         return rapt_fail(RAPT_UNSUPPORTED, "the CPU cannot run this: %s", reason);
     const rapt_cpu_family *family = find_family(settings->family);

@@ -32,6 +32,8 @@ static void clear_tokens(const rapt_problem *p, const side *s, int batch, int be
                 clear_row(&p->d_q, batch, token, head, p->dim_qk);
             } else {
                 clear_row(&p->out, batch, token, head, p->dim_v);
+                clear_row(&p->t_out, batch, token, head, p->dim_v);
+                clear_row(&p->t_lse, batch, token, head, 1);
                 rapt_save_row(p, batch, token, head, (rapt_row_stats){-RAPT_INFINITY, 0.0f});
             }
         }
@@ -77,7 +79,7 @@ static void clear_scores(const rapt_cpu_run *run, const rapt_tensor *t) {
 
 void rapt_cpu_fill(const rapt_cpu_run *run) {
     const rapt_problem *p = run->problem;
-    if (run->pass == RAPT_FORWARD || p->d_q.type)
+    if (!rapt_is_backward(run->pass) || p->d_q.type)
         clear_outside(run, (side){&p->queries, (int)p->len_q, false});
     if (p->d_k.type || p->d_v.type) clear_outside(run, (side){&p->keys, (int)p->len_k, true});
     clear_scores(run, &p->probs);

@@ -11,9 +11,15 @@
 const rapt_family *const rapt_families[] = {&rapt_decode_family, &rapt_hopper_family,
                                             &rapt_portable_family, NULL};
 
+/* What runs the pass for a family, or null. */
+static const rapt_family *runner(const rapt_family *family, rapt_pass pass) {
+    return rapt_is_tangent(pass) ? family->tangents : family;
+}
+
 rapt_features rapt_family_features(const rapt_family *family, const rapt_target *target,
                                    rapt_pass pass) {
-    rapt_features own = family->takes(target, pass);
+    family = runner(family, pass);
+    rapt_features own = family ? family->takes(target, pass) : 0;
     return own ? own | rapt_side_takes(own, pass) : 0;
 }
 
@@ -22,11 +28,13 @@ bool rapt_family_refuses(const rapt_family *family, const rapt_target *target,
                          char reason[RAPT_REASON_BYTES]) {
     rapt_features listed = rapt_family_features(family, target, pass);
     if (!listed) {
-        snprintf(reason, RAPT_REASON_BYTES, "it has no %s pass on %s",
-                 pass == RAPT_FORWARD ? "forward" : "backward", target->arch);
+        snprintf(reason, RAPT_REASON_BYTES, "it has no %s%s pass on %s",
+                 rapt_is_backward(pass) ? "backward" : "forward",
+                 rapt_is_tangent(pass) ? " tangent" : "", target->arch);
         return true;
     }
     if (rapt_list_refuses(listed, problem, reason)) return true;
+    family = runner(family, pass);
     const char *refusal = family->refusal ? family->refusal(target, problem, pass) : NULL;
     if (refusal) snprintf(reason, RAPT_REASON_BYTES, "%s", refusal);
     return refusal != NULL;
@@ -47,7 +55,7 @@ static rapt_status named_family(const rapt_choice *choice, const rapt_problem *p
     const rapt_family *const *family = rapt_families;
     while (strcmp((*family)->name, name) != 0) family++;
     char refusal[RAPT_REASON_BYTES];
-    *found = *family;
+    *found = runner(*family, choice->pass);
     if (!rapt_family_refuses(*family, &choice->target, problem, choice->pass, refusal))
         return RAPT_OK;
     return rapt_fail(RAPT_UNSUPPORTED, "kernels sets family=%s, which cannot run this on %s: %s",
@@ -66,7 +74,7 @@ static rapt_status best_family(const rapt_family *const *candidates, const rapt_
             rapt_append(reasons, sizeof reasons, ": ", refusal);
             continue;
         }
-        *found = family;
+        *found = family = runner(family, choice->pass);
         if (!family->defers || !family->defers(&choice->target, problem, choice->pass)) break;
     }
     if (*found) return RAPT_OK;
@@ -177,7 +185,8 @@ static bool select_tuned(const rapt_target *target, const rapt_problem *problem,
 static rapt_status select_best(const rapt_target *target, const rapt_problem *problem,
                                rapt_pass pass, rapt_settings *settings, rapt_selection *s) {
     const rapt_tuning_entry *entry = NULL;
-    if (may_be_tuned(problem, settings)) RAPT_TRY(rapt_tuning_find(target, problem, pass, &entry));
+    if (!rapt_is_tangent(pass) && may_be_tuned(problem, settings))
+        RAPT_TRY(rapt_tuning_find(target, problem, pass, &entry));
     if (entry && select_tuned(target, problem, pass, entry, settings->family, s)) return RAPT_OK;
     return select_with(target, problem, pass, settings, s);
 }

@@ -27,6 +27,14 @@
 
 enum { RAPT_BATCH_AXIS, RAPT_TOKEN_AXIS, RAPT_HEAD_AXIS, RAPT_LAST_AXIS };
 
+RAPT_INLINE bool rapt_is_backward(rapt_pass pass) {
+    return pass == RAPT_BACKWARD || pass == RAPT_BACKWARD_TANGENT;
+}
+
+RAPT_INLINE bool rapt_is_tangent(rapt_pass pass) {
+    return pass == RAPT_FORWARD_TANGENT || pass == RAPT_BACKWARD_TANGENT;
+}
+
 #if defined(__CUDACC__)
 #define RAPT_INFINITY __int_as_float(0x7f800000)
 

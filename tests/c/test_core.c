@@ -64,6 +64,7 @@ TEST(no_option_is_ignored) {
     REFUSED(p.keys.lengths = p.keys.length_sums = words, "cannot both be set");
     REFUSED(p.flags = RAPT_FAST_ACCUMULATE, "needs an fp8 q");
     REFUSED(p.flags = RAPT_CHECK_INDICES, "needs the CPU; on a GPU, set faults");
+    REFUSED(p.t_k = p.k, "t_k is set, but only the tangent passes take it");
     REFUSED(p.d_q = p.q, "d_q is set, but only the backward pass takes it");
     BACKWARD_REFUSED(p.stats = (rapt_tensor){0}, "backward needs the stats or lse");
     BACKWARD_REFUSED(p.splits = 2, "only the forward pass takes it");
@@ -280,7 +281,7 @@ TEST(null_arguments_are_refused) {
     assert_fails(rapt_plan_create(NULL, RAPT_FORWARD, &plan), RAPT_INVALID_ARGUMENT, "problem is");
     assert_null(plan);
     assert_fails(rapt_plan_create(&p, RAPT_FORWARD, NULL), RAPT_INVALID_ARGUMENT, "plan is null");
-    assert_fails(rapt_plan_create(&p, 2, &plan), RAPT_INVALID_ARGUMENT, "pass is 2");
+    assert_fails(rapt_plan_create(&p, 4, &plan), RAPT_INVALID_ARGUMENT, "pass is 4");
     assert_fails(rapt_run(NULL, &p, NULL), RAPT_INVALID_ARGUMENT, "plan is null");
     assert_fails(rapt_merge(NULL, NULL), RAPT_INVALID_ARGUMENT, "problem is null");
     assert_fails(rapt_pack_load(NULL), RAPT_INVALID_ARGUMENT, "path is null");

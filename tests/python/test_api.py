@@ -261,7 +261,8 @@ def test_devices_start_with_the_cpu():
 def test_the_reference_lists_every_option():
     root = Path(__file__).parents[2]
     # Users give these as the dicts `captured` and `d_captured`.
-    names = {re.sub(r"captured_.*", "captured", name) for name in rapt._native.fields}
+    used = [name for name, (_, *roles) in rapt._native.fields.items() if any(roles)]
+    names = {re.sub(r"captured_.*", "captured", name) for name in used}
     documented = set(re.findall(r"\w+", (root / "docs/python.md").read_text()))
     assert len(names) > 60 and set(names) <= documented
 

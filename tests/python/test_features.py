@@ -146,6 +146,7 @@ PROBES = {
 }
 IN_EVERY_CALL = "q k v out lse stats d_out d_q d_k d_v batch len_q len_k heads_q heads_kv"
 IN_EVERY_CALL += " dim_qk dim_v"
+IN_EVERY_CALL += " t_q t_k t_v t_out t_lse"  # of a tangent pass
 # Code that all the families share reads these.
 NOT_FOR_FAMILIES = "faults dropout_state RAPT_CHECK_INDICES RAPT_SHARED_PAGE_TABLE"
 

@@ -43,6 +43,8 @@ typedef struct rapt_family {
      * It is asked when planning, with a null workspace, and again for each run. */
     bool (*leaves)(const rapt_choice *choice, const rapt_problem *problem, void *workspace,
                    rapt_problem *rest);
+    /* Optional: what runs the tangent passes under this family's name. Only it is given them. */
+    const struct rapt_family *tangents;
 } rapt_family;
 
 /* In order of preference, ending with null. */

@@ -26,6 +26,7 @@ static int64_t full_grid(const rapt_choice *side) {
 }
 
 rapt_features rapt_side_takes(rapt_features family, rapt_pass pass) {
+    if (rapt_is_tangent(pass)) return 0;
     if (pass == RAPT_BACKWARD) return family & RAPT_FEATURE(SINKS) ? RAPT_FEATURE(D_SINKS) : 0;
     return RAPT_FEATURE(APPEND) | RAPT_FEATURE(ROTARY) | RAPT_FEATURE(PROBS) |
            RAPT_FEATURE(SHARED_PREFIX) |
@@ -132,7 +133,7 @@ int rapt_side_lendable_fill(const rapt_problem *p) {
 }
 
 static rapt_status fill(const rapt_choice *side, const rapt_problem *p, void *stream) {
-    bool backward = side->pass == RAPT_BACKWARD;
+    bool backward = rapt_is_backward(side->pass);
     bool everywhere = !rapt_side_needs_family(p);
     bool gaps = everywhere || rapt_is_ragged(&p->queries) || rapt_is_ragged(&p->keys);
     int64_t queries =

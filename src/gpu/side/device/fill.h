@@ -56,6 +56,8 @@ RAPT_INLINE void fill_tokens(const rapt_problem *p, fill_task task, int block, i
             zero_token(&p->d_q, entry, token, (int)p->heads_q, (int)p->dim_qk);
         } else {
             zero_token(&p->out, entry, token, (int)p->heads_q, (int)p->dim_v);
+            zero_token(&p->t_out, entry, token, (int)p->heads_q, (int)p->dim_v);
+            zero_token(&p->t_lse, entry, token, (int)p->heads_q, 1);
             save_empty_rows(p, entry, token, sequence);
         }
     }
