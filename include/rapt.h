@@ -62,8 +62,13 @@ typedef enum rapt_type {
     RAPT_E4M3 = 4,
     RAPT_E4M3_FNUZ = 5,
     RAPT_BOOL = 6, /* one byte; non-zero is true */
-    RAPT_I32 = 7,  /* these two only for what functions capture */
-    RAPT_I64 = 8,
+    RAPT_I32 = 7,  /* for key_indices, and for what functions capture */
+    RAPT_I64 = 8,  /* only for what functions capture */
+    /* DeepSeek's fp8 cache rows, for k and v under a bf16 q; docs/latent.md has their layouts. v is
+     * k itself, heads_kv is 1 and dim_v is 512. Strides count bytes; `data` and the strides of
+     * pages and of 656-byte tokens are multiples of 16. */
+    RAPT_ROWS_656 = 9,  /* dim_qk is 576 */
+    RAPT_ROWS_584 = 10, /* dim_qk is 512; it needs a page_table, and a token stride of 584 */
 } rapt_type;
 
 /* Bits of rapt_problem.flags. */
@@ -90,7 +95,8 @@ enum {
     RAPT_FAULT_LENGTH = 1 << 1, /* a length, start or position is negative or too large */
     RAPT_FAULT_PAGE = 1 << 2,   /* a page number, cache index or slot is out of range */
     RAPT_FAULT_ROTARY = 1 << 3, /* a position is past the rotary tables */
-    RAPT_FAULT_READ = 1 << 4, /* a function reads outside a tensor, or meets an int over 32 bits */
+    RAPT_FAULT_READ = 1 << 4,  /* a function reads outside a tensor, or meets an int over 32 bits */
+    RAPT_FAULT_INDEX = 1 << 5, /* an entry of key_indices is out of range, and was skipped */
 };
 
 /* A strided array in the device's memory; it is given when `type` is set. Strides count elements,
@@ -261,6 +267,13 @@ typedef struct rapt_problem {
      * inputs, and writes the gradients' tangents to d_q, d_k and d_v; d_out and d_lse stay fixed.
      */
     rapt_tensor t_q, t_k, t_v, t_out, t_lse;
+
+    /* Each query sees only the keys in its list, and the other masks apply on top. An entry numbers
+     * a block of key_block keys, from the sequence's first key. Entries are in any order, -1 means
+     * none, and a repeated one counts each time. A head stride of 0 gives all heads one list. */
+    rapt_tensor key_indices; /* (batch, query token, KV head, index_count) RAPT_I32 */
+    int64_t index_count;     /* a plan's is an upper bound */
+    int64_t key_block;       /* 0 means 1; a plan binds it */
 } rapt_problem;
 
 /* Calls task(data, i) once for each i in [0, count), on any threads and in any order, and returns

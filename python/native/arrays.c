@@ -1,5 +1,6 @@
 /* Reads PyTorch tensors and NumPy arrays, with neither library's headers, and checks shapes. */
 #include "native.h"
+#include "rules/fp8_rows.h"
 
 #include <inttypes.h>
 
@@ -30,6 +31,7 @@ static const struct {
     {RAPT_BOOL, DL_BOOL, 8, 'b', NULL},
     {ELEMENT_I64, DL_INT, 64, 'i', NULL},
     {ELEMENT_I64, DL_UINT, 64, 'u', NULL},
+    {ELEMENT_BYTE, DL_UINT, 8, 'u', NULL},
     {RAPT_E4M3, DL_E4M3, 8, 0, "float8_e4m3fn"},
     {RAPT_E4M3_FNUZ, DL_E4M3_FNUZ, 8, 0, "float8_e4m3fnuz"},
 };
@@ -159,6 +161,20 @@ int64_t array_count(const array *a) {
     return (int64_t)count;
 }
 
+bool array_as_rows(array *a, bool values) {
+    if (a->element != ELEMENT_BYTE || !a->axes) return true;
+    int64_t *last = &a->shape[a->axes - 1];
+    a->element = *last == RAPT_ROW_BYTES(RAPT_ROWS_656) ? RAPT_ROWS_656 : RAPT_ROWS_584;
+    if (*last != RAPT_ROW_BYTES(a->element)) {
+        return fail(PyExc_TypeError,
+                    "%s has type uint8, which is only for rows of 656 or 584 bytes, "
+                    "but its rows have %lld",
+                    a->name, (long long)*last);
+    }
+    *last = values ? RAPT_ROW_VALUE_DIM : RAPT_ROW_DIM(a->element);
+    return true;
+}
+
 bool array_is_contiguous(const array *a) {
     int64_t step = 1;
     if (array_count(a) == 0) return true;
@@ -231,11 +247,13 @@ bool array_bind(const array *a, const layout *l, rapt_tensor *tensor, int64_t *s
     bool empty = array_count(a) == 0;
     int missing = l->axes - a->axes;
     int64_t dense = 1;
+    bool rows = rapt_is_fp8_rows(a->element);
     for (int n = a->axes - 1; n >= 0; n--) {
         int64_t stride = a->stride[n];
         if (a->shape[n] == 1 || empty) stride = l->broadcast && a->shape[n] == 1 ? 0 : dense;
         strides[l->axis[missing + n]] = stride;
-        if (stride && a->shape[n]) dense = (int64_t)((uint64_t)stride * (uint64_t)a->shape[n]);
+        int64_t extent = rows && n == a->axes - 1 ? RAPT_ROW_BYTES(a->element) : a->shape[n];
+        if (stride && extent) dense = (int64_t)((uint64_t)stride * (uint64_t)extent);
     }
     return true;
 }

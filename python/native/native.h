@@ -29,7 +29,7 @@ bool problem_ok(rapt_status status);
 #define MAX_AXES 5
 
 /* Element types beyond rapt_type's. */
-enum { ELEMENT_I32 = 16, ELEMENT_I64, ELEMENT_OTHER };
+enum { ELEMENT_I32 = 16, ELEMENT_I64, ELEMENT_BYTE, ELEMENT_OTHER };
 
 /* For tests against a stand-in driver, whose memory is the host's: calls on the CPU's arrays go to
  * this device's back end. */
@@ -62,6 +62,9 @@ bool array_fail_shape(const array *a, const char *rule, int axes, const int64_t 
 bool array_check_words(const array *a, int element, int64_t count);
 bool array_is_contiguous(const array *a);
 int64_t array_count(const array *a);
+/* If it holds bytes, makes it an array of DeepSeek's rows, with the last axis counting the row's
+ * values: those of a key, or with `values` those of a value. */
+bool array_as_rows(array *a, bool values);
 
 /* How one array becomes a rapt_tensor: axis n has size[n] elements and is the tensor's axis[n]. */
 typedef struct layout {

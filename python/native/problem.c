@@ -135,6 +135,7 @@ static bool read_array(builder *b, int index) {
     unsigned role = f->role[b->pass];
     bool written = role & WRITTEN || (role == CACHED && b->value[ARG_k_new]);
     if (!array_read(b->value[index], f->name, written, &b->call->where, a)) return false;
+    if ((index == ARG_k || index == ARG_v) && !array_as_rows(a, index == ARG_v)) return false;
     for (int n = 0; written && n < a->axes; n++) {
         if (a->shape[n] > 1 && a->stride[n] == 0 && array_count(a)) {
             return fail(PyExc_ValueError, "%s is written, so it cannot be an expanded view",
@@ -207,8 +208,27 @@ static bool allocate_rows(builder *b, int index) {
     return stored;
 }
 
+/* All heads may share a list. */
+static bool bind_lists(builder *b) {
+    array *a = &b->array[ARG_key_indices];
+    rapt_tensor *lists = &b->call->problem.key_indices;
+    if (a->element != ELEMENT_I32) return array_fail_element(a, "int32");
+    a->element = RAPT_I32;
+    layout l = layout_of(b, &fields[ARG_key_indices]);
+    int heads = l.axes - (b->heads_first ? 3 : 2);
+    bool shared = a->axes == l.axes && a->shape[heads] == 1;
+    if (shared) l.size[heads] = 1;
+    if (!array_bind(a, &l, lists, lists->stride)) return false;
+    if (shared) lists->stride[2] = 0;
+    if (is_packed(b, QUERY_ENTRIES)) lists->stride[0] = 0;
+    /* The library would take a width of 0 beside a stride for a forgotten one. */
+    if (!b->size[INDICES]) lists->stride[3] = 0;
+    return true;
+}
+
 static bool bind_tensor(builder *b, int index) {
     const field *f = &fields[index];
+    if (index == ARG_key_indices) return bind_lists(b);
     if (is_asked_for(b, index) && !(allocate_rows(b, index) && read_array(b, index))) return false;
     layout l = layout_of(b, f);
     rapt_tensor *tensor = member(b, f->offset);
@@ -432,6 +452,10 @@ static bool measure_options(builder *b) {
         const array *mask = &b->array[ARG_draft_mask];
         if (mask->axes < 2) return array_fail_shape(mask, "end in (queries, drafts)", 0, NULL);
         b->size[DRAFTS] = p->draft_width = mask->shape[mask->axes - 1];
+    }
+    if (b->value[ARG_key_indices]) {
+        const array *lists = &b->array[ARG_key_indices];
+        b->size[INDICES] = p->index_count = lists->axes ? lists->shape[lists->axes - 1] : 0;
     }
     if (b->value[ARG_block_size]) {
         if (!bind_block_size(p, b->value[ARG_block_size])) return false;

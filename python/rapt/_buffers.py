@@ -15,6 +15,7 @@ from rapt._types import Array, Named
 GRADIENTS = tuple(
     name for name, roles in _native.fields.items() if name[:2] == "d_" and roles[2] == "written"
 )
+FP8_ROW_VALUE_DIM = 512  # of DeepSeek's rows, which are given as bytes
 
 
 class Library(Protocol):
@@ -71,7 +72,8 @@ def _out(library: Library, q: Array, v: Array, options: Named) -> Array:
     dtype = options.get("out_dtype")
     if dtype is None:
         dtype = library.dtype("bfloat16") if q.dtype.itemsize == 1 else q.dtype
-    return _rows(library, q, v.shape[-1], dtype, bool(options.get("heads_first")))
+    dim = FP8_ROW_VALUE_DIM if v.dtype == library.dtype("uint8") else v.shape[-1]
+    return _rows(library, q, dim, dtype, bool(options.get("heads_first")))
 
 
 def _row_values(library: Library, q: Array, heads_first: bool, last: tuple[int, ...]) -> Array:

@@ -25,6 +25,7 @@ typedef enum rapt_axis {
     BLOCKS_Q,
     BLOCKS_K,
     DRAFTS,
+    INDICES,
     ROTARY_ROWS,
     ROTARY_PAIRS,
     AXIS_KINDS
@@ -35,6 +36,7 @@ typedef enum rapt_type_rule {
     FP32,
     ANY_FLOAT, /* fp32, fp16 or bf16 */
     BOOLEAN,
+    INT32,
     QUERY_TYPE,
     KEY_TYPE,
     OUTPUT_TYPE,

@@ -3,6 +3,7 @@
 #include "core/validate.h"
 
 #include "core/function/functions.h"
+#include "rules/lists.h"
 #include "rules/score.h"
 
 #include <inttypes.h>
@@ -62,6 +63,36 @@ static rapt_status check_append(const rapt_problem *p, int b) {
     return RAPT_OK;
 }
 
+static rapt_status check_lists(const rapt_problem *p, int b) {
+    rapt_span queries = rapt_query_span(p, b);
+    int columns = rapt_key_span(p, b).length;
+    int lists = p->key_indices.stride[RAPT_HEAD_AXIS] ? (int)p->heads_kv : 1;
+    for (int row = 0; row < queries.length; row++) {
+        for (int head = 0; head < lists; head++) {
+            const int32_t *list = rapt_list_of(p, b, queries.start + row, head);
+            for (int n = 0; n < p->index_count; n++) {
+                int entry = rapt_list_entry(p, list, n);
+                RAPT_REQUIRE(
+                    !rapt_entry_is_bad(p, entry, columns),
+                    "key_indices has %d for query %d of sequence %d, but an entry must be -1 "
+                    "or one of its %d %s",
+                    entry, row, b, rapt_ceil_div(columns, (int)p->key_block),
+                    p->key_block > 1 ? "blocks" : "keys");
+            }
+        }
+    }
+    return RAPT_OK;
+}
+
+static bool is_listed(const rapt_problem *p, int b, int query_token, int head, int column) {
+    if (!p->key_indices.type) return true;
+    const int32_t *list = rapt_list_of(p, b, query_token, head / rapt_group_size(p));
+    for (int n = 0; n < p->index_count; n++) {
+        if (rapt_list_entry(p, list, n) == column / p->key_block) return true;
+    }
+    return false;
+}
+
 /* Whether any query sees one of these columns. It is slow, but only a bad entry is asked about. */
 static bool is_seen(const rapt_problem *p, int b, int first, int end) {
     rapt_span queries = rapt_query_span(p, b), keys = rapt_key_span(p, b);
@@ -70,7 +101,8 @@ static bool is_seen(const rapt_problem *p, int b, int first, int end) {
         rapt_interval seen = rapt_band_row(&band, row);
         for (int column = rapt_max(first, seen.begin); column < rapt_min(end, seen.end); column++) {
             for (int head = 0; head < p->heads_q; head++) {
-                if (rapt_masks_keep(p, b, head, queries.start + row, keys.start + column) &&
+                if (is_listed(p, b, queries.start + row, head, column) &&
+                    rapt_masks_keep(p, b, head, queries.start + row, keys.start + column) &&
                     rapt_mask_mod_keeps(p, rapt_point_of(&band, b, head, row, column)))
                     return true;
             }
@@ -115,6 +147,7 @@ rapt_status rapt_indices_check(const rapt_problem *p) {
         RAPT_TRY(check_side("queries", &p->queries, (int)p->len_q, b));
         RAPT_TRY(check_side("keys", &p->keys, (int)p->len_k, b));
         if (p->k_new.type) RAPT_TRY(check_append(p, b));
+        if (p->key_indices.type) RAPT_TRY(check_lists(p, b));
         if (p->page_table || p->cache_index) RAPT_TRY(check_cache(p, b));
     }
     return RAPT_OK;

@@ -1,11 +1,12 @@
 #include "core/tensors.h"
 
 #include "core/fields.h"
-#include "rules/number.h"
+#include "rules/fp8_rows.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 
+#define LAST_TYPE RAPT_ROWS_584
 #define ONLY_F32 RAPT_TYPE_BIT(RAPT_F32)
 
 typedef struct field {
@@ -16,13 +17,14 @@ typedef struct field {
 } field;
 
 const char *rapt_type_name(rapt_type type) {
-    static const char *const names[] = {"absent", "fp32",     "fp16", "bf16",
-                                        "e4m3",   "e4m3fnuz", "bool"};
-    return (unsigned)type <= RAPT_BOOL ? names[type] : "unknown";
+    static const char *const names[] = {"absent", "fp32",          "fp16",         "bf16",
+                                        "e4m3",   "e4m3fnuz",      "bool",         "int32",
+                                        "int64",  "656-byte rows", "584-byte rows"};
+    return (unsigned)type <= LAST_TYPE ? names[type] : "unknown";
 }
 
 static unsigned type_bit(rapt_type type) {
-    return type > RAPT_ABSENT && type <= RAPT_BOOL ? RAPT_TYPE_BIT(type) : 0;
+    return type > RAPT_ABSENT && type <= LAST_TYPE ? RAPT_TYPE_BIT(type) : 0;
 }
 
 static unsigned allowed_types(const rapt_problem *p, rapt_type_rule rule, rapt_pass pass) {
@@ -35,10 +37,13 @@ static unsigned allowed_types(const rapt_problem *p, rapt_type_rule rule, rapt_p
         return RAPT_FLOAT_TYPES;
     case BOOLEAN:
         return RAPT_TYPE_BIT(RAPT_BOOL);
+    case INT32:
+        return RAPT_TYPE_BIT(RAPT_I32);
     case QUERY_TYPE:
         return RAPT_FLOAT_TYPES | fp8;
     case KEY_TYPE:
-        return as_q | (rapt_type_size(p->q.type) == 2 ? fp8 : 0);
+        return as_q | (rapt_type_size(p->q.type) == 2 ? fp8 : 0) |
+               (p->q.type == RAPT_BF16 && fp8 ? RAPT_ROW_TYPES : 0);
     case OUTPUT_TYPE:
         return rapt_is_fp8(p->q.type) ? RAPT_FLOAT_TYPES : as_q | ONLY_F32;
     case AS_Q:
@@ -60,15 +65,15 @@ static unsigned allowed_types(const rapt_problem *p, rapt_type_rule rule, rapt_p
 }
 
 static rapt_status wrong_type(const rapt_tensor *t, const rapt_tensor_rule *rule) {
-    char choices[80] = "";
+    char choices[128] = "";
     int used = 0;
-    for (rapt_type type = RAPT_F32; type <= RAPT_BOOL; type++) {
+    for (rapt_type type = RAPT_F32; type <= LAST_TYPE; type++) {
         if (!(rule->types & RAPT_TYPE_BIT(type))) continue;
         const char *joint = rule->types >> type == 1 ? " or " : ", ";
         used += snprintf(choices + used, sizeof choices - (size_t)used, "%s%s", used ? joint : "",
                          rapt_type_name(type));
     }
-    RAPT_REQUIRE((unsigned)t->type <= RAPT_BOOL, "%s.type is unknown (%d), but here it must be %s",
+    RAPT_REQUIRE((unsigned)t->type <= LAST_TYPE, "%s.type is unknown (%d), but here it must be %s",
                  rule->name, (int)t->type, choices);
     return rapt_fail(RAPT_INVALID_ARGUMENT, "%s.type is %s, but here it must be %s", rule->name,
                      rapt_type_name(t->type), choices);
@@ -97,6 +102,30 @@ rapt_status rapt_tensor_check(const rapt_tensor *t, const rapt_tensor_rule *rule
                  "%s.data is %p, which is not aligned to its %d-byte elements", rule->name, t->data,
                  size);
     RAPT_REQUIRE(t->data || empty || stage == RAPT_PLANNING, "%s.data is null", rule->name);
+    return RAPT_OK;
+}
+
+rapt_status rapt_fp8_rows_check(const char *name, const rapt_tensor *t, const int64_t extent[4]) {
+    const char *kind = rapt_type_name(t->type);
+    RAPT_REQUIRE(extent[RAPT_HEAD_AXIS] == 1 && extent[RAPT_LAST_AXIS] == RAPT_ROW_DIM(t->type),
+                 "%s has %s, which hold 1 head of dim %d, but the call has %" PRId64
+                 " of dim %" PRId64,
+                 name, kind, RAPT_ROW_DIM(t->type), extent[RAPT_HEAD_AXIS], extent[RAPT_LAST_AXIS]);
+    RAPT_REQUIRE(t->stride[RAPT_LAST_AXIS] == 1, "%s has %s, so its last stride must be 1", name,
+                 kind);
+    int64_t page_step = extent[RAPT_BATCH_AXIS] > 1 ? t->stride[RAPT_BATCH_AXIS] : 0;
+    int64_t token_step = extent[RAPT_TOKEN_AXIS] > 1 ? t->stride[RAPT_TOKEN_AXIS] : 0;
+    if (t->type == RAPT_ROWS_584) {
+        RAPT_REQUIRE(extent[RAPT_TOKEN_AXIS] < 2 || token_step == RAPT_ROW_BYTES(t->type),
+                     "%s has %s, so each page must be contiguous, but its token stride is %" PRId64,
+                     name, kind, token_step);
+        token_step = 0;
+    }
+    RAPT_REQUIRE(((uintptr_t)t->data | (uintptr_t)page_step | (uintptr_t)token_step) %
+                         RAPT_ROW_ALIGNMENT ==
+                     0,
+                 "%s has %s, so it and each of its %s must start on a multiple of %d bytes", name,
+                 kind, t->type == RAPT_ROWS_584 ? "pages" : "rows", RAPT_ROW_ALIGNMENT);
     return RAPT_OK;
 }
 
@@ -160,6 +189,7 @@ rapt_status rapt_tensors_check(const rapt_problem *p, rapt_pass pass, rapt_stage
         [BLOCKS_K] = blocks(p->len_k, p->block_k),
         [ROTARY_ROWS] = p->rotary_rows,
         [DRAFTS] = p->draft_width,
+        [INDICES] = p->index_count,
         [ROTARY_PAIRS] = p->rotary_dim / 2,
     };
 #define RAPT_TENSOR(id, member, batch, token, head, last, types, forward, backward, feature)       \

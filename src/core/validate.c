@@ -3,7 +3,7 @@
 
 #include "core/function/functions.h"
 #include "core/tensors.h"
-#include "rules/number.h"
+#include "rules/fp8_rows.h"
 
 #include <float.h>
 #include <inttypes.h>
@@ -144,6 +144,37 @@ static rapt_status check_masks(rapt_problem *p) {
     return RAPT_OK;
 }
 
+static rapt_status check_lists(rapt_problem *p) {
+    if (!p->key_indices.type) return RAPT_OK;
+    RAPT_REQUIRE(!p->probs.type,
+                 "probs has a value for every key, so it cannot be set beside key_indices");
+    if (!p->key_block) p->key_block = 1;
+    RAPT_REQUIRE(p->index_count * p->key_block <= RAPT_MAX_LENGTH,
+                 "index_count times key_block is %" PRId64 ", but must be at most 2^28",
+                 p->index_count * p->key_block);
+    return RAPT_OK;
+}
+
+static rapt_status check_fp8_rows(const rapt_problem *p) {
+    if (!rapt_is_fp8_rows(p->k.type)) return RAPT_OK;
+    const char *kind = rapt_type_name(p->k.type);
+    const int64_t extent[4] = {rapt_key_entries(p), p->page_table ? p->page_size : p->len_k,
+                               p->heads_kv, p->dim_qk};
+    RAPT_TRY(rapt_fp8_rows_check("k", &p->k, extent));
+    RAPT_REQUIRE(p->v.data == p->k.data && !memcmp(p->v.stride, p->k.stride, sizeof p->k.stride),
+                 "k has %s, which hold the values too, so v must be k itself", kind);
+    RAPT_REQUIRE(p->dim_v == RAPT_ROW_VALUE_DIM, "dim_v is %" PRId64 ", but with %s it must be %d",
+                 p->dim_v, kind, RAPT_ROW_VALUE_DIM);
+    RAPT_REQUIRE(p->k.type == RAPT_ROWS_656 || p->page_table,
+                 "k has %s, which keep their scales at the end of a page, so it needs page_table",
+                 kind);
+    RAPT_REQUIRE(!p->probs.type, "k has %s, so probs cannot be set", kind);
+    RAPT_REQUIRE(!p->qv.type, "k has %s, so qv cannot be set; put it at the front of q", kind);
+    RAPT_REQUIRE(!p->k_new.type, "k_new cannot be appended to %s; store it first, with rapt_store",
+                 kind);
+    return RAPT_OK;
+}
+
 static rapt_status check_dropout(const rapt_problem *p) {
     RAPT_REQUIRE(p->dropout >= 0.0f && p->dropout <= 1.0f, "dropout is %g, but must be in [0, 1]",
                  (double)p->dropout);
@@ -195,6 +226,9 @@ static rapt_status check_planned_lengths(const rapt_problem *p) {
     RAPT_REQUIRE(p->len_new || !p->k_new.type || !p->k_new.stride[sequence_axis],
                  "len_new is 0, so k_new would never be appended; plan with the most tokens that "
                  "k_new will hold, and give 0 only to a run");
+    RAPT_REQUIRE(p->index_count || !p->key_indices.type || !p->key_indices.stride[RAPT_LAST_AXIS],
+                 "index_count is 0, so no key would ever be seen; plan with the most entries that "
+                 "a list will hold");
     RAPT_REQUIRE(p->len_k || !p->page_table_stride,
                  "len_k is 0, so no page would ever be read; plan with the tokens that a row of "
                  "page_table can hold");
@@ -262,11 +296,13 @@ rapt_status rapt_problem_read(const rapt_problem *given, rapt_pass pass, rapt_st
     RAPT_TRY(check_sequences(p));
     RAPT_TRY(check_scores(p));
     RAPT_TRY(check_masks(p));
+    RAPT_TRY(check_lists(p));
     RAPT_TRY(check_dropout(p));
     RAPT_TRY(check_cache(p));
     RAPT_TRY(check_append(p));
     RAPT_TRY(rapt_captured_check(p, stage));
     RAPT_TRY(rapt_tensors_check(p, pass, stage));
+    RAPT_TRY(check_fp8_rows(p));
     return stage == RAPT_PLANNING ? check_planned_lengths(p) : check_default_sizes(given, p);
 }
 

@@ -29,7 +29,8 @@
     X(FP32, "fp32", p->q.type == RAPT_F32)                                                         \
     X(FP8, "e4m3", p->q.type == RAPT_E4M3)                                                         \
     X(FP8_FNUZ, "e4m3fnuz", p->q.type == RAPT_E4M3_FNUZ)                                           \
-    X(FP8_CACHE, "fp8_cache", p->k.type != p->q.type)                                              \
+    X(FP8_CACHE, "fp8_cache", p->k.type != p->q.type && !rapt_is_fp8_rows(p->k.type))              \
+    X(FP8_ROWS, "fp8_rows", rapt_is_fp8_rows(p->k.type))                                           \
     X(DESCALE, "descale", p->q_descale.type || p->k_descale.type || p->v_descale.type)             \
     X(TOKEN_DESCALE, "token_descale", p->k_token_descale.type)                                     \
     X(WIDE_OUT, "wide_out", p->out.type == RAPT_F32 && p->q.type != RAPT_F32)                      \
@@ -42,6 +43,7 @@
     X(BLOCK_MASK, "block_mask", p->block_mask.type)                                                \
     X(MASK_MOD, "mask_mod", p->mask_mod)                                                           \
     X(DRAFT_MASK, "draft_mask", p->draft_mask.type)                                                \
+    X(KEY_INDICES, "key_indices", p->key_indices.type)                                             \
     X(SINKS, "sinks", p->sinks.type)                                                               \
     X(DROPOUT, "dropout", p->dropout != 0.0f)                                                      \
     X(PAGES, "page_table", p->page_table)                                                          \

@@ -6,12 +6,17 @@
 #include "rules/base.h"
 
 RAPT_INLINE int rapt_type_size(int type) {
-    if (type == RAPT_F32) return 4;
+    if (type == RAPT_F32 || type == RAPT_I32) return 4;
     return type == RAPT_F16 || type == RAPT_BF16 ? 2 : 1;
 }
 
 RAPT_INLINE bool rapt_is_fp8(int type) {
     return type == RAPT_E4M3 || type == RAPT_E4M3_FNUZ;
+}
+
+/* rules/fp8_rows.h reads these. Their elements are bytes. */
+RAPT_INLINE bool rapt_is_fp8_rows(int type) {
+    return type == RAPT_ROWS_656 || type == RAPT_ROWS_584;
 }
 
 /* The value of a small float's bits, sign aside. */

@@ -3,6 +3,7 @@ workspace start as NaN."""
 
 import torch
 
+import fp8_rows
 import rapt
 
 POISON = 0xFF  # NaN in each float type, -1 as an index, true as a mask
@@ -118,8 +119,9 @@ class Call:
         keys = k.shape[-3] * (o["page_table"].shape[1] if "page_table" in o else 1)
         scores = (*q.shape[:-3], heads, q.shape[-3], keys)
         out_dtype = o.get("out_dtype", torch.bfloat16 if q.element_size() == 1 else q.dtype)
+        dim_v = fp8_rows.VALUE_DIM if v.dtype == torch.uint8 else v.shape[-1]
         kinds = {
-            "out": ((*rows, v.shape[-1]), out_dtype),
+            "out": ((*rows, dim_v), out_dtype),
             "lse": (rows, torch.float32),
             "stats": ((*rows, 2), torch.float32),
             "max_logit": ((batch, heads), torch.float32),
@@ -141,10 +143,19 @@ class Call:
         workspace = memory.hold(f"{run.__name__} workspace", workspace)
         return run(*arguments, workspace=workspace, **options), kernels
 
+    def held_inputs(self, memory):
+        """A v that lies in k's own rows, as a latent cache's does, stays there."""
+        k, v = self.inputs["k"], self.inputs["v"]
+        inside = v.data_ptr() == k.data_ptr() and v.stride() == k.stride()
+        if not inside or v.shape[-1] > k.shape[-1] or (v is k and k.dtype != torch.uint8):
+            return memory.hold_all(self.inputs)
+        held = memory.hold_all({"q": self.inputs["q"], "k": k})
+        return held | {"v": held["k"][..., : v.shape[-1]].detach()}
+
     def run(self, device, kernels=None, backward_kernels=None):
         """Each output by name, on the host, and `kernels`: the names of those that ran."""
         memory = Memory(device)
-        inputs = [memory.hold(name, x) for name, x in self.inputs.items()]
+        inputs = list(self.held_inputs(memory).values())
         options = {"kernels": kernels} | memory.hold_all(self.options)
         outputs = self.forward_outputs()
         written = {*outputs, "faults", *("kv" if "k_new" in options else "")}
@@ -175,7 +186,7 @@ class Call:
     def run_with_autograd(self, device, kernels=None):
         """The same through rapt.attention."""
         memory = Memory(device)
-        given = memory.hold_all(self.inputs | self.options)
+        given = self.held_inputs(memory) | memory.hold_all(self.options)
         leaves = [with_captured(given)[name[2:]].requires_grad_() for name in self.gradients]
         inputs = [given.pop(name) for name in "qkv"]
         out, lse = rapt.attention(*inputs, return_lse=True, kernels=kernels, **given)

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+import fp8_rows
 import oracle_dropout
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
@@ -21,6 +22,7 @@ SEQUENCE_FIELDS = ("offsets", "starts", "lengths", "length_sums", "position", "p
 MEANINGFUL = (
     *(f"{side}_{field}" for side in "qk" for field in SEQUENCE_FIELDS),
     *("causal", "align", "window", "chunk", "mask", "block_mask", "block_size", "draft_mask"),
+    *("key_indices", "key_block"),
     *("scale", "softcap", "bias", "alibi_slopes", "sinks", "qv"),
     *("score_mod", "mask_mod", "captured"),  # the first two as functions.Written
     *("q_descale", "k_descale", "v_descale", "k_token_descale", "v_token_descale"),
@@ -115,6 +117,10 @@ class Problem:
 
     def __init__(self, q, k, v, options):
         self.o = o = parse(options)
+        self.has_fp8_rows = k.dtype == torch.uint8
+        if self.has_fp8_rows:
+            k = fp8_rows.unpack(k)
+            v = k[..., : fp8_rows.VALUE_DIM]
         self.device, self.packed = q.device, q.dim() == 3
         self.batch = batch = count_sequences(q, k, o)
         self.heads, self.kv_heads = q.shape[-2], k.shape[-2]
@@ -132,6 +138,7 @@ class Problem:
         p = (self.queries.coordinate + self.keys.tensor(shift)[:, None])[:, None, :, None]
         j = self.keys.coordinate[:, None, None, :]
         self.distance, self.p, self.j = j - p, p, j
+        self.listings = None if o.key_indices is None else self.count_listings()
         self.visible = self.visibility(p, j)
         self.kept = self.dropout_keeps() if o.dropout else None
 
@@ -242,7 +249,16 @@ class Problem:
             seen = seen & o.mask_mod.meaning(self.arguments())
         if o.draft_mask is not None:
             seen = seen & self.draft_keeps()
-        return seen
+        return seen if self.listings is None else seen & (self.listings > 0)
+
+    def count_listings(self):
+        """How often each row lists each key."""
+        lists = self.queries.gather(self.o.key_indices.to(self.device).long())
+        blocks = torch.arange(self.keys.longest, device=self.device) // (self.o.key_block or 1)
+        spare = self.keys.longest
+        lists = torch.where((lists < 0) | (lists > spare), spare, lists)
+        counts = lists.new_zeros((*lists.shape[:3], spare + 1))
+        return self.by_head(counts.scatter_add(3, lists, torch.ones_like(lists))[..., blocks])
 
     def draft_keeps(self):
         """Pads each row with a true element at each end, for the keys that it does not cover."""
@@ -292,6 +308,8 @@ class Problem:
         t.q = self.by_head(t.q, o.q_descale)
         if o.k_token_descale is not None:
             k, v = k * o.k_token_descale[..., None], v * o.v_token_descale[..., None]
+        if self.has_fp8_rows:
+            k, v = stored(k), stored(v)
         t.k = self.by_head(self.keys.gather(k, self.key_place), o.k_descale)
         t.v = self.by_head(self.keys.gather(v, self.key_place), o.v_descale)
         s = t.q @ t.k.mT
@@ -321,7 +339,8 @@ class Problem:
         if sinks is not None:
             t.sinks = per_head(sinks, self.batch, self.heads, q.dtype).transpose(1, 2)
             sink = t.sinks.expand(sink.shape)
-        logits = torch.cat((t.scores, sink), -1)
+        repeats = 0 if self.listings is None else self.listings.clamp(min=1).to(s.dtype).log()
+        logits = torch.cat((t.scores + repeats, sink), -1)
         top = logits.detach().amax(-1, keepdim=True)
         empty = top == -INF
         weights = torch.exp(logits - torch.where(empty, 0, top))

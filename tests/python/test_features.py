@@ -65,6 +65,9 @@ ROTARY = {**APPEND, "rotary_cos": ANGLES.cos(), "rotary_sin": ANGLES.sin()}
 GAIN = {"score_mod": Written("score * t[h]", lambda c: c.score * c.read("t", c.h))}
 GAIN["captured"] = {"t": torch.tensor([2.0, -1.0])}
 STRIPES = {"mask_mod": Written("kv_idx % n", lambda c: c.kv_idx % c.n != 0), "captured": {"n": 3}}
+LISTS = {"key_indices": torch.randint(-1, 8, (BATCH, QUERIES, HEADS, 6), generator=GENERATOR).int()}
+ROWS = torch.randint(64, (BATCH, KEYS, 1, 656), generator=GENERATOR).byte()
+LATENT = {"q": normal(BATCH, QUERIES, HEADS, 576), "k": ROWS, "v": ROWS}
 APPENDS, ROTATES = "lengths append", "lengths append rotary"
 
 # A key names the rows of fields.def that its probe sets, or else says what it does.
@@ -88,6 +91,9 @@ PROBES = {
     "mask": Probe("mask", {"mask": normal(1, 1, QUERIES, KEYS) > 0}),
     "block_mask": Probe("block_mask", BLOCKS),
     "draft_mask draft_width": Probe("draft_mask", {"draft_mask": torch.eye(QUERIES).bool()}),
+    "key_indices index_count": Probe("key_indices", LISTS),
+    "key_block": Probe("key_indices", {"key_block": 3}, LISTS),
+    "DeepSeek's rows": Probe("fp8_rows", {"scale": 0.5}, LATENT),
     "block_q": Probe("block_mask", {"block_size": (4, 16)}, BLOCKS),
     "block_k": Probe("block_mask", {"block_size": (3, 20)}, BLOCKS),
     "score_mod": Probe("score_mod", GAIN),
@@ -194,9 +200,9 @@ def differ(a, b):
 def test_a_field_changes_the_result_or_is_refused(target, name):
     probe = PROBES[name]
     features = set(probe.features.split())
-    of_forward = features & set(support_table.lists("cpu", "fwd")["cpu"])
     of_backward = features & set(support_table.lists("cpu", "bwd")["cpu"])
-    only_backward = features - of_forward
+    only_backward = of_backward - set(support_table.lists("cpu", "fwd")["cpu"])
+    of_forward = features - only_backward
     has_backward = bool(taken(target, "bwd"))
     inputs_allow = not features - of_backward - {"max_logit", "probs", "dropout_mask", "splits"}
     backward = inputs_allow and (has_backward or bool(only_backward))
