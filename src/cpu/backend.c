@@ -1,6 +1,7 @@
 /* The CPU back end as core sees it: choosing kernels and sizes, and laying out the workspace. */
 #include "core/backend.h"
 #include "core/features.h"
+#include "core/tangent.h"
 #include "cpu/families.h"
 #include "cpu/functions.h"
 #include "cpu/passes.h"
@@ -57,9 +58,10 @@ static int fit(int64_t wanted, int step, int most) {
     return (int)rapt_least(wanted > step ? wanted : step, most) / step * step;
 }
 
-static rapt_status choose_sizes(const rapt_problem *p, bool backward, rapt_settings *settings,
+static rapt_status choose_sizes(const rapt_problem *p, rapt_pass pass, rapt_settings *settings,
                                 rapt_cpu_plan *cpu) {
     const rapt_kernels *k = cpu->kernels;
+    bool backward = rapt_is_backward(pass);
     cpu->qk = width_of(k, (int)p->dim_qk);
     cpu->v = width_of(k, (int)p->dim_v);
     cpu->tile_rows = backward ? k->backward_rows : k->tile_rows;
@@ -69,6 +71,7 @@ static rapt_status choose_sizes(const rapt_problem *p, bool backward, rapt_setti
 
     int64_t key_bytes = (int64_t)sizeof(float) * (cpu->qk.columns + cpu->v.columns);
     int64_t row_bytes = backward ? key_bytes * 2 / k->pack + key_bytes / 2 : key_bytes;
+    if (rapt_is_tangent(pass)) row_bytes *= 2;
     int most_rows = RAPT_CPU_MAX_ROWS;
     while (most_rows > 128 && most_rows * row_bytes > BLOCK_BYTES) most_rows /= 2;
     cpu->block_rows = fit(most_rows, cpu->tile_rows, RAPT_CPU_MAX_ROWS);
@@ -101,12 +104,12 @@ static rapt_status choose_workers(const rapt_problem *p, rapt_settings *settings
 
 static size_t lay_out_workspace(const rapt_problem *p, rapt_pass pass, rapt_cpu_plan *cpu) {
     size_t total = 0;
-    bool backward = pass == RAPT_BACKWARD;
+    bool backward = rapt_is_backward(pass);
     cpu->scratch_bytes = rapt_worker_bytes(p, pass, cpu);
     cpu->scratch_at = rapt_reserve(&total, cpu->scratch_bytes * (size_t)cpu->workers);
     cpu->shares_at = rapt_reserve(&total, sizeof(rapt_share) * (size_t)p->batch);
-    int64_t partials =
-        (backward ? rapt_backward_capacity : rapt_forward_capacity)(p, cpu, cpu->workers);
+    int64_t partials = backward ? rapt_backward_capacity(p, cpu, cpu->workers) : 0;
+    if (pass == RAPT_FORWARD) partials = rapt_forward_capacity(p, cpu, cpu->workers);
     cpu->partials_at = rapt_reserve(&total, sizeof(float) * (size_t)partials);
     int64_t rows = rapt_batch_entries(p, &p->queries) * p->len_q * p->heads_q;
     bool d_q_waits = p->d_q.type && p->len_k > cpu->stripe_keys;
@@ -118,12 +121,12 @@ static size_t lay_out_workspace(const rapt_problem *p, rapt_pass pass, rapt_cpu_
 static void name_kernels(rapt_plan *plan, const rapt_cpu_plan *cpu) {
     const rapt_problem *p = &plan->problem;
     const char *set = cpu->kernels->name;
-    bool backward = plan->pass == RAPT_BACKWARD;
+    bool backward = rapt_is_backward(plan->pass);
     char tiles[64];
-    snprintf(tiles, sizeof tiles, "%s_%s_q%d_k%d", set, backward ? "backward" : "forward",
-             cpu->tile_rows, cpu->tile_keys);
+    snprintf(tiles, sizeof tiles, "%s_%s%s_q%d_k%d", set, backward ? "backward" : "forward",
+             rapt_is_tangent(plan->pass) ? "_tangent" : "", cpu->tile_rows, cpu->tile_keys);
     /* Any run may turn out to hold sequences short enough for the decode kernel. */
-    int most = backward ? 0 : rapt_decode_most_rows(p);
+    int most = plan->pass == RAPT_FORWARD ? rapt_decode_most_rows(p) : 0;
     int64_t rows = rapt_is_ragged(&p->queries) ? 1 : p->len_q;
     bool decodes = most && rows * rapt_group_size(p) <= most;
     bool tiled = !decodes || p->len_q * rapt_group_size(p) > most;
@@ -132,6 +135,7 @@ static void name_kernels(rapt_plan *plan, const rapt_cpu_plan *cpu) {
 }
 
 rapt_features rapt_cpu_takes(rapt_pass pass) {
+    if (rapt_is_tangent(pass)) return rapt_tangent_features(pass);
     rapt_features both = RAPT_EXTENT_FEATURES | RAPT_HOOK_FEATURES | RAPT_FEATURE(BIAS) |
                          RAPT_MASK_FEATURES | RAPT_FEATURE(SINKS) | RAPT_FEATURE(DROPOUT) |
                          RAPT_FEATURE(FP32) | RAPT_FEATURE(WIDE_OUT) | RAPT_FEATURE(DETERMINISTIC) |
@@ -150,8 +154,6 @@ rapt_features rapt_cpu_takes(rapt_pass pass) {
 static rapt_status cpu_plan(rapt_plan *plan, rapt_settings *settings) {
     const rapt_problem *p = &plan->problem;
     char reason[RAPT_REASON_BYTES];
-    if (rapt_is_tangent(plan->pass))
-        return rapt_fail(RAPT_UNSUPPORTED, "the CPU has no tangent passes");
     if (rapt_list_refuses(rapt_cpu_takes(plan->pass), p, reason))
         return rapt_fail(RAPT_UNSUPPORTED, "the CPU cannot run this: %s", reason);
     const rapt_cpu_family *family = find_family(settings->family);
@@ -164,7 +166,7 @@ static rapt_status cpu_plan(rapt_plan *plan, rapt_settings *settings) {
     bool narrow = p->q.type == RAPT_BF16 || rapt_is_fp8(p->q.type);
     rapt_cpu_plan cpu = {.kernels = narrow ? family->narrow : family->wide,
                          .features = rapt_features_of(p)};
-    RAPT_TRY(choose_sizes(p, plan->pass == RAPT_BACKWARD, settings, &cpu));
+    RAPT_TRY(choose_sizes(p, plan->pass, settings, &cpu));
     RAPT_TRY(choose_workers(p, settings, &cpu));
     plan->workspace = lay_out_workspace(p, plan->pass, &cpu);
     name_kernels(plan, &cpu);
@@ -182,7 +184,11 @@ static rapt_status cpu_run(const rapt_plan *plan, const rapt_problem *problem,
                            const rapt_context *context) {
     rapt_cpu_run run = {problem, plan->state, context, plan->pass};
     RAPT_TRY(rapt_cpu_check_reads(&run));
-    (plan->pass == RAPT_FORWARD ? rapt_cpu_forward : rapt_cpu_backward)(&run);
+    if (plan->pass == RAPT_FORWARD_TANGENT) {
+        rapt_cpu_forward_tangent(&run);
+    } else {
+        (plan->pass == RAPT_FORWARD ? rapt_cpu_forward : rapt_cpu_backward)(&run);
+    }
     return RAPT_OK;
 }
 

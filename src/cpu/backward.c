@@ -127,20 +127,33 @@ static void add_by_key(rapt_worker *w, const rapt_tile *tile, rapt_matrix sums, 
     w->kernels->multiply(&product);
 }
 
+/* Multiplies the scores' gradient that `holder` has by the queries and keys that `w` has. */
+static void add_d_qk(rapt_worker *w, const rapt_key_tile *keys, const rapt_tile *tile,
+                     const rapt_worker *holder, const stripe *s) {
+    const rapt_width *qk = &w->plan->qk;
+    rapt_matrix d_scores = {holder->second_scores, w->pitch};
+    if (w->problem->d_k.type)
+        add_by_key(w, tile, s->d_k, s->columns.begin, d_scores, w->query_rows, qk);
+    if (w->problem->d_q.type)
+        rapt_tile_accumulate(w, keys, tile, holder->across ? holder->across : d_scores.at, qk);
+}
+
 static void differentiate_tile(rapt_worker *w, const rapt_key_tile *keys, rapt_tile *tile,
                                const stripe *s) {
     const rapt_problem *p = w->problem;
     const rapt_cpu_plan *plan = w->plan;
     rapt_matrix probs = {w->scores, w->pitch};
-    rapt_matrix d_scores = {w->second_scores, w->pitch};
     rapt_tile_compute(w, keys, tile, rapt_dropout_gain(p));
-    rapt_tile_product(w, keys, tile, d_scores.at, w->values, w->seconds, &plan->v);
-    w->kernels->gradient(tile, d_scores.at, w->across);
+    rapt_tile_product(w, keys, tile, w->second_scores, w->values, w->seconds, &plan->v);
+    if (w->twin) {
+        rapt_tangent_gradient(w, keys, tile);
+    } else {
+        w->kernels->gradient(tile, w->second_scores, w->across);
+    }
     if (p->d_v.type) add_by_key(w, tile, s->d_v, s->columns.begin, probs, w->d_out_rows, &plan->v);
-    if (p->d_k.type)
-        add_by_key(w, tile, s->d_k, s->columns.begin, d_scores, w->query_rows, &plan->qk);
-    if (p->d_q.type)
-        rapt_tile_accumulate(w, keys, tile, w->across ? w->across : d_scores.at, &plan->qk);
+    /* The product rule: dS's tangent times q and k, and dS times their tangents. */
+    add_d_qk(w, keys, tile, w->twin ? w->twin : w, s);
+    if (w->twin) add_d_qk(w->twin, keys, tile, w, s);
 }
 
 /* A row of dQ waits in the workspace from its block's first stripe to its last. */
@@ -185,10 +198,12 @@ static void differentiate_block(rapt_worker *w, const rapt_cpu_run *run, const s
             if (!keys.staged) {
                 rapt_wish_ahead(w, columns, column, &p->d_q, plan->qk.dim);
                 touch(plan, s, (keys.first - s->columns.begin) / plan->tile_keys);
+                if (w->twin) rapt_tangent_stage_keys(w, &keys);
                 rapt_stage_keys(w, &keys, p->d_q.type ? &p->k : NULL);
             }
             if (rapt_first_visit(w->block, index)) {
                 rapt_backward_stage(w, index, true);
+                if (w->twin) rapt_tangent_stage_rows(w, index);
                 rapt_clear_sums(w, &plan->qk, index);
             }
             differentiate_tile(w, &keys, &tile, s);

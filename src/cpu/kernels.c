@@ -4,6 +4,7 @@
 #include "cpu/kernels/decode.h"
 #include "cpu/kernels/score.h"
 #include "cpu/kernels/softmax.h"
+#include "cpu/kernels/tangent.h"
 
 #ifdef tile_dot
 #include "cpu/kernels/multiply_tiles.h"
@@ -41,6 +42,8 @@ const rapt_kernels TABLE(RAPT_SET) = {
     .softmax = softmax,
     .probabilities = probabilities,
     .gradient = gradient,
+    .weigh = weigh,
+    .gradient_tangent = gradient_tangent,
     .chunk_scores = chunk_scores,
     .chunk_values = chunk_values,
     .row_softmax = row_softmax,

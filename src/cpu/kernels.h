@@ -55,6 +55,7 @@ typedef struct rapt_lanes {
     uint32_t stream[4][RAPT_CPU_MAX_ROWS];                      /* of dropout */
     float reference[RAPT_CPU_MAX_ROWS], sum[RAPT_CPU_MAX_ROWS]; /* running, in forward */
     float log_sum[RAPT_CPU_MAX_ROWS], delta[RAPT_CPU_MAX_ROWS]; /* in backward */
+    float t_lse[RAPT_CPU_MAX_ROWS], t_delta[RAPT_CPU_MAX_ROWS]; /* in backward's tangent */
     int group; /* the lanes from one token to the next */
 } rapt_lanes;
 
@@ -70,10 +71,19 @@ typedef struct rapt_tile {
     float *latent;     /* qv.v */
     float *addend;     /* the bias, or -inf where a mask hides the score */
     float *derivative; /* of the scores */
+    float *bend;       /* likewise; see rapt_score */
     float *kept;       /* what multiplies a weight after the sum: dropout's and V's factors */
     float *given;      /* gets what score_mod is given */
     bool partial;      /* mask_mod may hide some of it */
 } rapt_tile;
+
+/* What backward's tangent has for a tile, in arrays shaped as its scores. */
+typedef struct rapt_tile_tangents {
+    float scale;                /* of t_products */
+    float *t_products;          /* the tangents of q.k */
+    float *d_probs, *t_d_probs; /* dO.v and dO.t_v */
+    float *across, *t_across;
+} rapt_tile_tangents;
 
 /* A few query rows against up to RAPT_CPU_CHUNK rows of a cache, read where they lie: `offset`
  * bytes past each of `at`. `dim` is a multiple of the lanes, and the type is not fnuz. */
@@ -125,6 +135,12 @@ typedef struct rapt_kernels {
     /* From the scores and dO.v. Leaves P in `scores` and dS in `d_probs`, both packed along the
      * queries. With a pack of 2, it also leaves dS in `across`, packed along the keys. */
     void (*gradient)(const rapt_tile *tile, float *d_probs, float *across);
+
+    /* After `softmax`: turns the tangents of q.k, which lack `scale`, into the scores' tangents
+     * times the weights, packed as those are. It adds each lane's total to `totals`. */
+    void (*weigh)(const rapt_tile *tile, float *t_products, float scale, float *totals);
+    /* As `gradient`, but it leaves P's tangent in `scores`, and dS's in t_d_probs and t_across. */
+    void (*gradient_tangent)(const rapt_tile *tile, const rapt_tile_tangents *arrays);
 
     /* Decoding, where scores are [query][key] and the lanes run along the head dim. */
     void (*chunk_scores)(rapt_matrix scores, rapt_matrix queries, const rapt_chunk *keys);

@@ -16,6 +16,13 @@ void rapt_backward_stage(rapt_worker *w, int tile, bool by_row);
 void rapt_backward_wish(rapt_worker *w);
 float rapt_backward_delta(rapt_worker *w, int batch, int token, int head);
 
+/* tangent.c. Backward's tangent is backward with the other three as further steps: staging a tile
+ * of keys, staging a tile of rows, and finding a computed tile's gradients. */
+void rapt_cpu_forward_tangent(const rapt_cpu_run *run);
+void rapt_tangent_stage_keys(rapt_worker *w, const rapt_key_tile *keys);
+void rapt_tangent_stage_rows(rapt_worker *w, int tile);
+void rapt_tangent_gradient(rapt_worker *w, const rapt_key_tile *keys, const rapt_tile *tile);
+
 /* decode.c. The most rows of a KV head that it takes; 0 if it cannot run the problem. */
 int rapt_decode_most_rows(const rapt_problem *p);
 /* Runs the open block, of whole KV heads, over these columns. Returns its rows' sums. */

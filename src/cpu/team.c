@@ -1,5 +1,6 @@
 #include "cpu/team.h"
 
+#include "core/tangent.h"
 #include "cpu/pool.h"
 #include "cpu/strips.h"
 
@@ -42,15 +43,44 @@ static rapt_matrix take_matrix(arena *a, bool wanted, int64_t rows, int words) {
     return m;
 }
 
+/* Room for a tile of keys and a block of queries, as products take them. */
+static void take_operands(arena *a, rapt_worker *w, bool backward) {
+    const rapt_cpu_plan *plan = w->plan;
+    int pack = plan->kernels->pack;
+    int64_t by_tile = plan->block_rows / plan->tile_rows * w->pitch;
+    w->queries = take_floats(a, true, by_tile * plan->qk.words);
+    w->keys = take_matrix(a, true, plan->tile_keys, plan->qk.words);
+    w->values = take_matrix(a, backward || w->problem->qv.type, plan->tile_keys, plan->v.words);
+    w->turned =
+        take_matrix(a, true, (backward ? plan->qk : plan->v).columns, plan->tile_keys / pack);
+    w->query_rows = take_matrix(a, backward, plan->block_rows / pack, plan->qk.columns);
+    w->across = take_floats(a, backward && pack > 1, plan->tile_keys * w->pitch / pack);
+}
+
+static rapt_worker *take_twin(arena *a, const rapt_worker *w, bool backward) {
+    rapt_worker made = *w;
+    take_operands(a, &made, backward);
+    made.scores = take_floats(a, true, w->plan->tile_keys * w->pitch);
+    made.second_scores = take_floats(a, backward, w->plan->tile_keys * w->pitch);
+    rapt_problem *problem = take(a, sizeof *problem);
+    rapt_worker *twin = take(a, sizeof *twin);
+    if (!twin) return NULL;
+    *problem = rapt_twin_problem(w->problem);
+    made.problem = problem;
+    *twin = made;
+    return twin;
+}
+
 /* What it takes depends only on what a plan binds. */
 static size_t lay_out(rapt_worker *w, const rapt_problem *p, rapt_pass pass,
                       const rapt_cpu_plan *plan, char *base) {
     arena a = {base, 0};
-    bool backward = pass == RAPT_BACKWARD;
+    bool backward = rapt_is_backward(pass);
     bool second = backward || p->qv.type;
     int pack = plan->kernels->pack;
-    int widest = rapt_max(plan->qk.columns, plan->v.columns);
-    const rapt_width *summed = backward ? &plan->qk : &plan->v;
+    int summed = backward ? plan->qk.columns : plan->v.columns;
+    if (pass == RAPT_FORWARD_TANGENT) summed = rapt_stacked_width(plan).columns;
+    int widest = rapt_max(summed, rapt_max(plan->qk.columns, plan->v.columns));
     w->problem = p;
     w->plan = plan;
     w->kernels = plan->kernels;
@@ -67,24 +97,20 @@ static size_t lay_out(rapt_worker *w, const rapt_problem *p, rapt_pass pass,
     for (int i = 0; i < 2; i++) w->line[i] = take_floats(&a, true, widest + RAPT_CPU_MAX_ROWS);
 
     int64_t by_tile = plan->block_rows / plan->tile_rows * w->pitch;
-    w->queries = take_floats(&a, true, by_tile * plan->qk.words);
+    take_operands(&a, w, backward);
     w->seconds = take_floats(&a, second, by_tile * plan->v.words);
-    w->sums = take_floats(&a, true, by_tile * summed->columns);
-    w->keys = take_matrix(&a, true, plan->tile_keys, plan->qk.words);
-    w->values = take_matrix(&a, second, plan->tile_keys, plan->v.words);
-    w->turned = take_matrix(&a, true, summed->columns, plan->tile_keys / pack);
-    w->query_rows = take_matrix(&a, backward, plan->block_rows / pack, plan->qk.columns);
+    w->sums = take_floats(&a, true, by_tile * summed);
     w->d_out_rows = take_matrix(&a, backward, plan->block_rows / pack, plan->v.columns);
 
     int64_t tile = plan->tile_keys * w->pitch;
     w->scores = take_floats(&a, true, tile);
     w->second_scores = take_floats(&a, second, tile);
-    w->across = take_floats(&a, backward && pack > 1, tile / pack);
     w->addend = take_floats(
         &a, p->bias.type || p->mask.type || p->block_mask.type || p->draft_mask.type, tile);
     rapt_features steps = rapt_features_of(p);
     if (p->score_mod && rapt_only_adds(p->functions->program)) steps &= ~RAPT_FEATURE(SCORE_MOD);
-    w->derivative = take_floats(&a, backward && RAPT_HAS_DERIVATIVE(steps), tile);
+    w->derivative = take_floats(&a, pass != RAPT_FORWARD && RAPT_HAS_DERIVATIVE(steps), tile);
+    w->bend = take_floats(&a, pass == RAPT_BACKWARD_TANGENT && RAPT_HAS_DERIVATIVE(steps), tile);
     w->given = take_floats(&a, p->d_captured, tile);
     w->registers = take(&a, rapt_register_bytes(p));
     w->kept = take_floats(&a, p->dropout != 0.0f || p->v_token_descale.type, tile);
@@ -97,6 +123,7 @@ static size_t lay_out(rapt_worker *w, const rapt_problem *p, rapt_pass pass,
     w->decode.out = take_matrix(&a, !backward, RAPT_DECODE_ROWS, plan->v.columns);
     w->decode.scores = take_matrix(&a, !backward, RAPT_DECODE_ROWS, RAPT_DECODE_KEYS);
     w->decode.latent_scores = take_matrix(&a, p->qv.type, RAPT_DECODE_ROWS, RAPT_DECODE_KEYS);
+    w->twin = rapt_is_tangent(pass) ? take_twin(&a, w, backward) : NULL;
     return a.used;
 }
 

@@ -79,18 +79,27 @@ typedef struct rapt_worker {
     rapt_matrix keys, values;           /* [key][dim] */
     rapt_matrix turned;                 /* [dim][key]: v in forward, k in backward */
     rapt_matrix query_rows, d_out_rows; /* [lane][dim] */
-    float *scores, *second_scores, *across, *addend, *derivative, *kept, *given;
+    float *scores, *second_scores, *across, *addend, *derivative, *bend, *kept, *given;
     uint32_t *registers; /* of cpu/strips.h */
     float *stripe;       /* backward's dK and dV */
     float *bias_sums;    /* [key][row of the block] */
     struct {
         rapt_matrix queries, latents, out, scores, latent_scores;
     } decode;
+    struct rapt_worker *twin; /* in the tangent passes; see cpu/tangent.c */
 } rapt_worker;
 
 /* A pitch for rows of `words`. An odd number of cache lines spreads a column over every set. */
 RAPT_INLINE int64_t rapt_pitch_for(int words) {
     return rapt_round_up(words, 16) | 16;
+}
+
+/* Forward's tangent sums out, t_out and t_lse as the parts of one wider row. */
+RAPT_INLINE rapt_width rapt_stacked_width(const rapt_cpu_plan *plan) {
+    rapt_width stacked = plan->v;
+    stacked.dim = 2 * plan->v.columns + 1;
+    stacked.columns = 2 * plan->v.columns + plan->kernels->lanes;
+    return stacked;
 }
 
 /* The floats in one partial sum of dK and dV over `keys` keys, after a line that says which of its

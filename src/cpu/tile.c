@@ -159,22 +159,35 @@ bool rapt_tile_open(rapt_worker *w, int index, const rapt_key_tile *keys, rapt_t
                         .latent = w->problem->qv.type ? w->second_scores : NULL,
                         .addend = coverage == RAPT_SOME || w->problem->bias.type ? w->addend : NULL,
                         .derivative = w->derivative,
+                        .bend = w->bend,
                         .kept = w->kept,
                         .partial = by_function == RAPT_SOME};
     return true;
 }
 
-void rapt_tile_product(rapt_worker *w, const rapt_key_tile *keys, const rapt_tile *tile, float *c,
-                       rapt_matrix a, float *b, const rapt_width *width) {
+static void multiply_tile(rapt_worker *w, const rapt_key_tile *keys, const rapt_tile *tile,
+                          float *c, rapt_matrix a, float *b, const rapt_width *width, bool add) {
     rapt_product product = {.a = rapt_matrix_at(a, tile->column - keys->first, 0),
                             .b = rapt_by_tile(w, b, width->words, tile->lane / w->plan->tile_rows),
                             .rows = tile->keys,
                             .columns = tile->width,
                             .depth = width->depth,
+                            .add = add,
                             .wishes = rapt_most_urgent(w)};
     product.c.at = c;
     product.c.pitch = w->pitch;
     w->kernels->multiply(&product);
+}
+
+void rapt_tile_product(rapt_worker *w, const rapt_key_tile *keys, const rapt_tile *tile, float *c,
+                       rapt_matrix a, float *b, const rapt_width *width) {
+    multiply_tile(w, keys, tile, c, a, b, width, false);
+}
+
+void rapt_tile_product_tangent(rapt_worker *w, const rapt_key_tile *keys, const rapt_tile *tile) {
+    const rapt_worker *twin = w->twin;
+    multiply_tile(w, keys, tile, twin->scores, w->keys, twin->queries, &w->plan->qk, false);
+    multiply_tile(w, keys, tile, twin->scores, twin->keys, w->queries, &w->plan->qk, true);
 }
 
 void rapt_tile_accumulate(rapt_worker *w, const rapt_key_tile *keys, const rapt_tile *tile,

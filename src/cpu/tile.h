@@ -15,6 +15,9 @@ void rapt_tile_compute(rapt_worker *w, const rapt_key_tile *keys, rapt_tile *til
 void rapt_tile_product(rapt_worker *w, const rapt_key_tile *keys, const rapt_tile *tile, float *c,
                        rapt_matrix a, float *b, const rapt_width *width);
 
+/* Leaves the tangents of q.k in the twin's scores. */
+void rapt_tile_product_tangent(rapt_worker *w, const rapt_key_tile *keys, const rapt_tile *tile);
+
 /* Adds the turned tensor times `weights`, which are packed along the keys, to the tile's sums. */
 void rapt_tile_accumulate(rapt_worker *w, const rapt_key_tile *keys, const rapt_tile *tile,
                           float *weights, const rapt_width *width);

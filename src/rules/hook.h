@@ -62,9 +62,9 @@ typedef struct rapt_hook_row {
 } rapt_hook_row;
 
 /* `derivative` is that of the score by the scaled product. dBias takes it to be 1 from the bias on.
- */
+ * `bend` is the second derivative over the first, and leaves score_mod out. */
 typedef struct rapt_score {
-    rapt_real value, derivative;
+    rapt_real value, derivative, bend;
 } rapt_score;
 
 /* Only these steps know of a multiplication that is owed. Any other is given the whole score. */
@@ -115,7 +115,8 @@ RAPT_INLINE rapt_score rapt_hook(const rapt_scoring *how, const rapt_hook_row *r
     /* When it fuses, the value has yet to be multiplied by `owed` until the bias is added. */
     const bool fuses = rapt_hook_fuses(has);
     rapt_real owed = rapt_real_of(how->scale);
-    rapt_score s = {fuses ? product : rapt_real_product(product, owed), rapt_real_of(1.0f)};
+    rapt_score s = {fuses ? product : rapt_real_product(product, owed), rapt_real_of(1.0f),
+                    rapt_real_of(0.0f)};
 
     if (has & RAPT_FEATURE(QV))
         s.value = rapt_real_fma(latent, rapt_real_of(how->latent_scale), s.value);
@@ -125,6 +126,7 @@ RAPT_INLINE rapt_score rapt_hook(const rapt_scoring *how, const rapt_hook_row *r
         rapt_real capped = rapt_real_cap(s.value, row->cap, row->cap_rate, &squashed);
         s.value = fuses ? squashed : capped;
         s.derivative = rapt_real_fma(-squashed, squashed, rapt_real_of(1.0f));
+        s.bend = squashed * rapt_divide(-2.0f, row->cap);
         owed = rapt_real_of(row->cap);
     }
     if (rapt_hook_defers(has)) return s;

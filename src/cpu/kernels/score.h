@@ -64,6 +64,7 @@ RAPT_INLINE void take_steps(const rapt_tile *tile, const rapt_scoring *given, ra
             vec_store(t.scores + at, s.value);
             if (RAPT_HAS_DERIVATIVE(steps) && t.derivative)
                 vec_store(t.derivative + at, s.derivative);
+            if (RAPT_HAS_DERIVATIVE(steps) && t.bend) vec_store(t.bend + at, s.bend);
         }
     }
 }

@@ -98,6 +98,25 @@ static void probabilities(const rapt_tile *tile) {
     }
 }
 
+/* These store the two keys from `key` on, packed along one axis or the other. */
+RAPT_INLINE void store_along_keys(float *to, int64_t pitch, int key, const vec pair[2]) {
+#if PACK == 1
+    UNROLLED (int i = 0; i < 2; i++) vec_store(to + (key + i) * pitch, pair[i]);
+#else
+    vec_store(to + key / 2 * pitch, vec_pair(pair[0], pair[1]));
+#endif
+}
+
+RAPT_INLINE void store_along_queries(float *to, int64_t pitch, int key, int lane,
+                                     const vec pair[2]) {
+    to += key * pitch + lane / PACK;
+#if PACK == 1
+    UNROLLED (int i = 0; i < 2; i++) vec_store(to + i * pitch, pair[i]);
+#else
+    vec_store_halves(to, to + pitch, pair[0], pair[1]);
+#endif
+}
+
 /* Packing in place is safe: a vector lands on lanes that have already been read. */
 RAPT_INLINE void gradient_lanes(const rapt_tile *tile, int lane, bool plain, float *d_probs,
                                 float *across) {
@@ -118,18 +137,9 @@ RAPT_INLINE void gradient_lanes(const rapt_tile *tile, int lane, bool plain, flo
                 d_score[i] *= (vec)((p[i] != 0.0f) & (ivec)vec_load(t.derivative + at));
             p[i] *= kept;
         }
-        int64_t to = key * t.pitch + lane / PACK;
-#if PACK == 1
-        (void)across;
-        UNROLLED (int i = 0; i < 2; i++) {
-            vec_store(t.scores + to + i * t.pitch, p[i]);
-            vec_store(d_probs + to + i * t.pitch, d_score[i]);
-        }
-#else
-        vec_store_halves(t.scores + to, t.scores + to + t.pitch, p[0], p[1]);
-        vec_store_halves(d_probs + to, d_probs + to + t.pitch, d_score[0], d_score[1]);
-        vec_store(across + key / 2 * t.pitch + lane, vec_pair(d_score[0], d_score[1]));
-#endif
+        store_along_queries(t.scores, t.pitch, key, lane, p);
+        store_along_queries(d_probs, t.pitch, key, lane, d_score);
+        if (PACK > 1) store_along_keys(across + lane, t.pitch, key, d_score);
     }
 }
 
