@@ -61,12 +61,16 @@ def _rapt_arguments(case: Case, x: Inputs) -> tuple[tuple[Any, ...], dict[str, A
     q, k, v = _tensors(case, x)
     options: dict[str, Any] = {
         "causal": case.causal,
-        "bias": _dense_bias(case, x)(),
         "dropout": case.dropout,
         "deterministic": case.deterministic,
         "kernels": case.kernels,
         **x.pattern.options(),
     }
+    if x.bias is not None and case.pattern == "table":
+        options["score_mod"] = "score + table[0][h][q_idx - kv_idx + middle]"
+        options["captured"] = {"table": x.bias, "middle": case.len_k - 1}
+    else:
+        options["bias"] = x.bias
     if case.window is not None:
         options["window"] = (case.window, None)
     if case.lens:
@@ -81,9 +85,7 @@ def _rapt_arguments(case: Case, x: Inputs) -> tuple[tuple[Any, ...], dict[str, A
 
 def _rapt(case: Case, x: Inputs) -> Call:
     tensors, options = _rapt_arguments(case, x)
-    bias = _dense_bias(case, x)
-    del options["bias"]
-    return lambda: _batched(case, rapt.attention(*tensors, bias=bias(), **options))
+    return lambda: _batched(case, rapt.attention(*tensors, **options))
 
 
 def rapt_plan(case: Case, x: Inputs) -> rapt.Plan:
@@ -97,7 +99,11 @@ def rapt_plan(case: Case, x: Inputs) -> rapt.Plan:
         stats = out.new_empty((*out.shape[:-1], 2), dtype=torch.float32)
         if case.dropout:
             options["dropout_state"] = out.new_zeros(2, dtype=torch.int64)
-        return rapt.plan_backward(out, q, k, v, out, stats=stats, d_bias=case.bias, **options)
+        if x.bias is not None and case.pattern == "table":
+            options["d_captured"] = {"table": torch.empty_like(x.bias)}
+        else:
+            options["d_bias"] = case.bias
+        return rapt.plan_backward(out, q, k, v, out, stats=stats, **options)
 
 
 def _sdpa(backend: SDPBackend, case: Case, x: Inputs) -> Call:

@@ -24,14 +24,11 @@ class Pattern:
     options: Callable[[], dict[str, Any]] = dict  # Rapt's, which are prepared once
 
 
-def _masked(case: Case, device: torch.device, sees: Callable[..., Tensor]) -> Pattern:
-    tokens = torch.arange(case.len_q, device=device)
-    return Pattern(sees, options=lambda: {"mask": sees(0, tokens[:, None], tokens)})
-
-
 def _prefix(case: Case, device: torch.device) -> Pattern:
     places = torch.tensor([*itertools.chain(*map(range, case.lens))], device=device)
-    return _masked(case, device, lambda h, i, j: (j <= i) | (places[j] < PREFIX))
+    # Rapt packs the documents, so its positions count from each one's start.
+    options = {"mask_mod": lambda b, h, i, j: (j <= i) | (j < PREFIX)}
+    return Pattern(lambda h, i, j: (j <= i) | (places[j] < PREFIX), options=options.copy)
 
 
 def _neighbours(case: Case, device: torch.device) -> Pattern:
@@ -40,11 +37,11 @@ def _neighbours(case: Case, device: torch.device) -> Pattern:
         return (other >= first) & (other < first + NEIGHBOURS)
 
     rows = case.len_q // GRID
-    return _masked(
-        case,
-        device,
-        lambda h, i, j: near(i // GRID, j // GRID, rows) & near(i % GRID, j % GRID, GRID),
-    )
+
+    def sees(h: Any, i: Tensor, j: Tensor) -> Tensor:
+        return near(i // GRID, j // GRID, rows) & near(i % GRID, j % GRID, GRID)
+
+    return Pattern(sees, options={"mask_mod": lambda b, h, i, j: sees(h, i, j)}.copy)
 
 
 def _blocks(size: int, case: Case, device: torch.device) -> Pattern:
