@@ -1,6 +1,7 @@
 /* The decode family: few queries over many keys, and any problem that asks for splits. */
 #include "gpu/families/decode/tiling.h"
 #include "gpu/side/device/arguments.h"
+#include "gpu/side/parts.h"
 #include "gpu/side/passes.h"
 #include "rules/band.h"
 #include "rules/number.h"
@@ -10,6 +11,7 @@
 enum { ATTEND, ATTEND_V_IN_K, JOIN };
 
 #define MOST_TEAM_SIZE 8
+#define JOIN_THREADS 128
 
 /* How evenly whole units must fill the card for splitting not to pay. */
 #define EVEN_ENOUGH 0.9
@@ -18,13 +20,14 @@ enum { ATTEND, ATTEND_V_IN_K, JOIN };
 #define PREFILL_ROWS 128
 
 typedef struct config {
-    int tile_rows, slot_rows, width;
+    int tile_rows;
     int blocks[2]; /* on a processor, for each attend kernel */
     int team_size; /* 0 chooses for each run */
     int whole;     /* 1 never splits a unit, 0 always shares evenly, and -1 chooses */
     bool light;    /* one block keeps up with a processor's share of the memory */
     bool mixed;    /* a later family is ready for long sequences */
-    size_t records, stats, sums, left_lengths; /* offsets in the workspace */
+    rapt_parts_plan parts;
+    size_t left_lengths; /* in the workspace */
 } config;
 
 _Static_assert(sizeof(config) <= sizeof((rapt_choice *)0)->config, "the config must fit");
@@ -153,16 +156,14 @@ static bool may_split(const config *c, const rapt_problem *p) {
     return p->splits ? p->splits > 1 : c->whole != 1;
 }
 
-static void reserve_workspace(const rapt_problem *p, config *c, rapt_choice *choice) {
+static void reserve_workspace(const rapt_problem *p, int width, config *c, rapt_choice *choice) {
     size_t blocks =
         (size_t)choice->target.processors * (size_t)rapt_max(c->blocks[0], c->blocks[1]);
     if (blocks < MOST_TEAM_SIZE) blocks = MOST_TEAM_SIZE;
     if (p->splits) blocks = (size_t)(most_units(p, c->tile_rows) * useful_splits(p));
-    size_t slots = may_split(c, p) ? blocks * (size_t)rapt_decode_slots_per_block(!!p->splits) : 0;
-    size_t rows = slots * (size_t)c->slot_rows;
-    c->records = rapt_reserve(&choice->workspace, slots * sizeof(rapt_decode_record));
-    c->stats = rapt_reserve(&choice->workspace, rows * 2 * sizeof(float));
-    c->sums = rapt_reserve(&choice->workspace, rows * (size_t)c->width * sizeof(float));
+    size_t slots = may_split(c, p) ? blocks * (size_t)rapt_slots_per_block(!!p->splits) : 0;
+    int rows = rapt_min(c->tile_rows, (int)p->len_q * rapt_group_size(p));
+    c->parts = rapt_parts_reserve(choice, slots, rows, width);
     c->left_lengths =
         rapt_reserve(&choice->workspace, c->mixed ? (size_t)p->batch * sizeof(int32_t) : 0);
 }
@@ -175,8 +176,6 @@ static rapt_status choose(const rapt_problem *p, rapt_settings *settings, rapt_c
     rapt_decode_shape shape;
     RAPT_TRY(rapt_decode_shape_for(target, p, tokens, settings, &shape));
     c.tile_rows = 16 * shape.row_warps;
-    c.slot_rows = rapt_min(c.tile_rows, (int)p->len_q * rapt_group_size(p));
-    c.width = shape.dim_v;
     bool both = v_may_be_in_k(p) && shape.dim_v <= shape.dim_qk;
     for (int slot = ATTEND; slot <= (both ? ATTEND_V_IN_K : ATTEND); slot++) {
         rapt_decode_tiling tiling = {shape, 0};
@@ -194,10 +193,8 @@ static rapt_status choose(const rapt_problem *p, rapt_settings *settings, rapt_c
         RAPT_TRY(rapt_decode_setting(settings, "whole", -1, 1, &c.whole));
     }
     if (!p->splits && c.whole < 0 && p->len_k <= 2 * RAPT_DECODE_LEAST_SHARE) c.whole = 1;
-    if (may_split(&c, p))
-        rapt_variant_start(&choice->variants[JOIN], "gpu/families/decode/device/join.cu",
-                           "decode-join", RAPT_DECODE_JOIN_THREADS);
-    reserve_workspace(p, &c, choice);
+    if (may_split(&c, p)) rapt_join_variant(&choice->variants[JOIN], "decode-join", JOIN_THREADS);
+    reserve_workspace(p, shape.dim_v, &c, choice);
     memcpy(choice->config, &c, sizeof c);
     return RAPT_OK;
 }
@@ -271,7 +268,7 @@ static void add_rehearsal(int64_t room, rapt_decode_arguments *a) {
 /* All but the workspace. */
 static rapt_decode_arguments arguments_of(const rapt_choice *choice, const rapt_problem *p) {
     config c = config_of(choice);
-    rapt_decode_arguments a = {.problem = *p, .slot_rows = c.slot_rows, .width = c.width};
+    rapt_decode_arguments a = {.problem = *p};
     a.group = rapt_divisor_of(rapt_group_size(p));
     if (p->page_table) a.page_size = rapt_divisor_of((int)p->page_size);
     a.ragged = rapt_is_ragged(&p->queries) || rapt_is_ragged(&p->keys) || p->queries.positions ||
@@ -298,17 +295,13 @@ static rapt_status run(const rapt_choice *choice, const rapt_problem *p, void *w
     rapt_decode_arguments a = arguments_of(choice, p);
     char *space = workspace;
     if (has_long_sequences(&c, p)) a.left_lengths = (int32_t *)(space + c.left_lengths);
-    if (a.splits != 1) {
-        a.records = (rapt_decode_record *)(space + c.records);
-        a.stats = (float *)(space + c.stats);
-        a.sums = (float *)(space + c.sums);
-    }
+    if (a.splits != 1) a.slots = rapt_parts_in(&c.parts, workspace);
     int64_t blocks = (int64_t)a.teams * a.team_size.value;
     rapt_launch launch = {blocks + a.rehearses, 0, true, &a, sizeof a};
     RAPT_TRY(rapt_gpu_launch(choice->kernels[slot], &launch, stream));
-    if (!a.records) return RAPT_OK;
-    launch.blocks = a.fill_blocks + blocks * rapt_decode_slots_per_block(a.splits);
-    return rapt_gpu_launch(choice->kernels[JOIN], &launch, stream);
+    if (!a.slots.records) return RAPT_OK;
+    rapt_join_arguments join = {*p, a.slots, a.group, a.team_size.value, a.splits, a.fill_blocks};
+    return rapt_join_launch(choice->kernels[JOIN], &join, blocks, stream);
 }
 
 const rapt_family rapt_decode_family = {.name = "decode",

@@ -1,16 +1,13 @@
 /* What the host and the decode kernels agree on: arguments, workspace and shared memory.
  *
- * A KV head's query rows are packed token by token, each token with all heads of the group, and cut
- * into tiles. A unit is one such tile of one KV head. Blocks work in teams that take neighbouring
- * units over the same keys, so that together they read whole runs of the cache. */
+ * A unit (side/device/parts.h) is one tile of one KV head's packed rows. A team's blocks together
+ * read whole runs of the cache. */
 #ifndef RAPT_KERNELS_DECODE_ARGUMENTS_H
 #define RAPT_KERNELS_DECODE_ARGUMENTS_H
 
 #include "gpu/prim/tile.h"
-#include "rules/divisor.h"
-#include "rules/sequence.h"
+#include "gpu/side/device/parts.h"
 
-#define RAPT_DECODE_JOIN_THREADS 128
 #define RAPT_DECODE_MOST_TILE_K 128
 
 /* The value columns whose sums fit one warp's registers. */
@@ -32,25 +29,10 @@ typedef struct rapt_decode_spans {
     rapt_span queries, keys;
 } rapt_decode_spans;
 
-typedef struct rapt_decode_unit {
-    int b, kv_head;
-    int first_token;     /* of the sequence, on q's token axis */
-    int first_row, rows; /* among the packed rows */
-} rapt_decode_unit;
-
-/* Says what a slot of the workspace holds: part `part` of a unit's `parts`, or nothing if 0. */
-typedef struct __attribute__((aligned(16))) rapt_decode_record {
-    rapt_decode_unit unit;
-    int part, parts;
-} rapt_decode_record;
-
 typedef struct rapt_decode_arguments {
     rapt_problem problem;
-    rapt_decode_record *records; /* [slot]; null if no unit is ever split */
-    float *stats;                /* [slot][row][reference, sum] */
-    float *sums;                 /* [slot][row][width] */
-    int32_t *left_lengths;       /* [batch] query tokens left to another family; may be null */
-    int slot_rows, width;
+    rapt_part_slots slots;
+    int32_t *left_lengths; /* [batch] query tokens left to another family; may be null */
     rapt_divisor group, page_size, team_size;
     int teams;
     int ragged;      /* sequences can differ, so the schedule depends on the device's memory */
@@ -60,17 +42,8 @@ typedef struct rapt_decode_arguments {
     int rehearses;   /* one more block follows the teams: see rehearsal */
     int plain_spans; /* the keys have only lengths, and the queries at most offsets */
     int even_jobs;   /* so many whole jobs fill the card, if the sequences prove equally long */
-    int fill_blocks; /* of queries in no sequence, which the join zeroes while it waits */
+    int fill_blocks; /* the join's */
 } rapt_decode_arguments;
-
-/* With equal shares, a block may finish one split unit and then open another. */
-RAPT_INLINE int rapt_decode_slots_per_block(int splits) {
-    return splits ? 1 : 2;
-}
-
-RAPT_INLINE int64_t rapt_decode_slot(const rapt_decode_arguments *a, int block, int part) {
-    return a->splits ? block : 2 * (int64_t)block + (part == 0);
-}
 
 typedef struct rapt_decode_shape {
     int dim_qk, dim_v; /* padded */

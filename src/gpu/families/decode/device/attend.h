@@ -61,7 +61,7 @@ RAPT_INLINE void load_first_tiles(const rapt_decode_arguments *a, loader *l, int
 /* Starts loading the queries and, unless they have yet to be chosen, the first tiles. */
 RAPT_INLINE loader open_segment(const rapt_decode_arguments *a, const segment *s) {
     const rapt_problem *p = &a->problem;
-    const rapt_decode_unit *unit = &s->record.unit;
+    const rapt_unit *unit = &s->record.unit;
     int steps = steps_of(s);
     loader l = loader_of(a, s, 0);
     if (steps) load_queries(a, unit, &p->q, (int)p->dim_qk, query_tile());
@@ -173,10 +173,10 @@ RAPT_INLINE void store_row(const warp_state *w, int r, float gain, void *row, in
 RAPT_INLINE void store_segment(const rapt_decode_arguments *a, const segment *s,
                                const warp_state *w) {
     const rapt_problem *p = &a->problem;
-    const rapt_decode_unit *unit = &s->record.unit;
-    int64_t slot = rapt_decode_slot(a, rapt_block(), s->record.part);
+    const rapt_unit *unit = &s->record.unit;
+    int64_t slot = rapt_part_slot(a->splits, rapt_block(), s->record.part);
     bool leads = warp_side() == 0 && rapt_lane_column() == 0;
-    if (s->record.parts > 1 && rapt_thread() == 0) a->records[slot] = s->record;
+    if (s->record.parts > 1 && rapt_thread() == 0) a->slots.records[slot] = s->record;
     float sums[RAPT_LANE_ROWS];
     RAPT_EACH (r, RAPT_LANE_ROWS) sums[r] = w->rows[r].sum;
     reduce_rows(sums, false);
@@ -192,11 +192,11 @@ RAPT_INLINE void store_segment(const rapt_decode_arguments *a, const segment *s,
                       p->out.stride[RAPT_LAST_AXIS], (int)p->dim_v);
             continue;
         }
-        int64_t at = slot * a->slot_rows + index;
-        store_row(w, r, 1.0f, a->sums + at * DIM_V, RAPT_F32, 1, DIM_V);
+        int64_t at = slot * a->slots.rows + index;
+        store_row(w, r, 1.0f, a->slots.sums + at * DIM_V, RAPT_F32, 1, DIM_V);
         if (leads) {
-            a->stats[2 * at] = row->reference;
-            a->stats[2 * at + 1] = sums[r];
+            a->slots.stats[2 * at] = row->reference;
+            a->slots.stats[2 * at + 1] = sums[r];
         }
     }
 }
@@ -207,8 +207,8 @@ RAPT_INLINE void take_over(const rapt_decode_arguments *a, bool *started) {
     *started = true;
     rapt_await_previous();
     rapt_release_next();
-    if (!a->records || rapt_thread()) return;
-    RAPT_EACH (part, 2) a->records[rapt_decode_slot(a, rapt_block(), part)].parts = 0;
+    if (!a->slots.records || rapt_thread()) return;
+    RAPT_EACH (part, 2) a->slots.records[rapt_part_slot(a->splits, rapt_block(), part)].parts = 0;
 }
 
 /* Whether the lengths differ from the copy that the block was scheduled from. If so the copy is
@@ -226,7 +226,7 @@ RAPT_INLINE bool guessed_wrong(const rapt_decode_arguments *a) {
  * reads. */
 RAPT_INLINE segment rehearsal(const rapt_decode_arguments *a) {
     rapt_span one = {0, 1, 0};
-    rapt_decode_record first_of_two = {{0, 0, 0, 0, 1}, 0, 2};
+    rapt_part first_of_two = {{0, 0, 0, 0, 1}, 0, 2};
     segment s = {first_of_two, rapt_band_of(&a->problem, one, one), 0, {0, 1}};
     return s;
 }

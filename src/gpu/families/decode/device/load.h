@@ -26,7 +26,7 @@ RAPT_INLINE void store_queries(rapt_tile tile, int row, int first, rapt_piece pi
 }
 
 /* Pieces that need no conversion join the next group of copies. */
-RAPT_INLINE void load_queries(const rapt_decode_arguments *a, const rapt_decode_unit *unit,
+RAPT_INLINE void load_queries(const rapt_decode_arguments *a, const rapt_unit *unit,
                               const rapt_tensor *from, int dim, rapt_tile tile) {
     uint32_t pieces = tile.width / RAPT_PIECE;
     RAPT_NO_UNROLL
@@ -35,7 +35,7 @@ RAPT_INLINE void load_queries(const rapt_decode_arguments *a, const rapt_decode_
         int first = (int)(i % pieces * RAPT_PIECE);
         rapt_piece piece = rapt_zero_piece();
         if (row < unit->rows && first < dim) {
-            query q = query_of(a, unit, row);
+            query q = query_of(a->group, unit, row);
             int64_t at = rapt_row_offset(from, unit->b, q.token, q.head);
             rapt_piece_place place = rapt_piece_at(from, Q_TYPE, at, first, dim);
             if (!FP8_CACHE && rapt_piece_is_wide(place)) {

@@ -1,14 +1,10 @@
-/* Deals the work out. The jobs of all sequences lie end to end on a line, each as long as its cost,
- * and every team takes an equal stretch. A job is one unit for each block of a team.
- *
- * Each block works the line out for itself, so no launch comes first and no counter needs clearing.
- * */
+/* Deals the work out along a line of jobs (side/device/line.h). */
 #ifndef RAPT_KERNELS_DECODE_SCHEDULE_H
 #define RAPT_KERNELS_DECODE_SCHEDULE_H
 
-#include "gpu/families/decode/device/rows.h"
 #include "gpu/families/decode/device/shape.h"
-#include "rules/band.h"
+#include "gpu/side/device/line.h"
+#include "gpu/side/device/rows.h"
 
 typedef struct sequence {
     rapt_span queries, keys;
@@ -16,15 +12,9 @@ typedef struct sequence {
     int job_cost;
 } sequence;
 
-/* A team's place: `into` along sequence b's jobs, with `left` of its `share` still to do. */
-typedef struct cursor {
-    int b;
-    int64_t into, left, share;
-} cursor;
-
 /* A block's next piece of work. The unit has no rows if the block has none in this job. */
 typedef struct segment {
-    rapt_decode_record record;
+    rapt_part record;
     rapt_band band;
     int first_key; /* of the sequence, on k's token axis */
     rapt_interval columns;
@@ -103,11 +93,6 @@ RAPT_INLINE int64_t cost_of(sequence s) {
     return (int64_t)s.jobs * s.job_cost;
 }
 
-/* Neither is negative, which makes the division cheaper. */
-RAPT_INLINE int64_t wide_quotient(int64_t dividend, int64_t divisor) {
-    return (int64_t)((uint64_t)dividend / (uint64_t)divisor);
-}
-
 /* This team's stretch of a line, with `into` counted from the line's start. If the jobs are
  * `even`, it takes whole ones. */
 RAPT_INLINE cursor stretch_of(const rapt_decode_arguments *a, int64_t total, bool even) {
@@ -120,27 +105,6 @@ RAPT_INLINE cursor stretch_of(const rapt_decode_arguments *a, int64_t total, boo
     return c;
 }
 
-/* The sum of `value` over the block's earlier threads. */
-RAPT_INLINE int64_t sum_before(int64_t value, int64_t *total) {
-    int64_t *warp_sums = (int64_t *)rapt_shared(16);
-    int64_t before = 0;
-    RAPT_UNROLL
-    for (int mask = 1; mask < RAPT_LANES; mask *= 2) {
-        uint64_t high = rapt_shuffle_xor((uint32_t)(value >> 32), mask);
-        int64_t other = (int64_t)(high << 32 | rapt_shuffle_xor((uint32_t)value, mask));
-        if (rapt_lane() & mask) before += other;
-        value += other;
-    }
-    if (rapt_lane() == 0) warp_sums[rapt_warp()] = value;
-    rapt_barrier();
-    *total = 0;
-    for (int warp = 0; warp < THREADS / RAPT_LANES; warp++) {
-        if (warp < rapt_warp()) before += warp_sums[warp];
-        *total += warp_sums[warp];
-    }
-    return before;
-}
-
 /* Whether any of the block's threads votes. A barrier must come before the next call. */
 RAPT_INLINE bool block_any(bool vote) {
     int *votes = (int *)rapt_shared(shared_map().votes);
@@ -151,16 +115,8 @@ RAPT_INLINE bool block_any(bool vote) {
     return vote;
 }
 
-/* The run of sequences that this thread adds up. */
-RAPT_INLINE rapt_interval own_sequences(const rapt_decode_arguments *a) {
-    int batch = (int)a->problem.batch, run = rapt_ceil_div(batch, THREADS);
-    int first = rapt_min(rapt_thread() * run, batch);
-    rapt_interval own = {first, rapt_min(first + run, batch)};
-    return own;
-}
-
 RAPT_INLINE int64_t own_cost(const rapt_decode_arguments *a) {
-    rapt_interval own = own_sequences(a);
+    rapt_interval own = own_sequences(&a->problem, THREADS);
     int64_t cost = 0;
     RAPT_NO_UNROLL
     for (int b = own.begin; b < own.end; b++) {
@@ -172,27 +128,14 @@ RAPT_INLINE int64_t own_cost(const rapt_decode_arguments *a) {
     return cost;
 }
 
-/* The thread whose run holds the start says where. */
 RAPT_INLINE cursor ragged_start(const rapt_decode_arguments *a) {
     int64_t cost = own_cost(a);
-    rapt_interval own = own_sequences(a);
+    rapt_interval own = own_sequences(&a->problem, THREADS);
     int first = own.begin;
     int64_t total;
-    int64_t before = sum_before(cost, &total);
+    int64_t before = sum_before(cost, THREADS, &total);
     bool even = a->even_jobs && !block_any(cost * a->problem.batch != total * (own.end - first));
-    cursor c = stretch_of(a, total, even);
-    int64_t *found = (int64_t *)rapt_shared(0);
-    if (c.into >= before && c.into < before + cost) {
-        found[0] = first;
-        found[1] = c.into - before;
-    }
-    rapt_barrier();
-    if (c.left > 0) {
-        c.b = (int)found[0];
-        c.into = found[1];
-    }
-    rapt_barrier();
-    return c;
+    return locate(stretch_of(a, total, even), first, before, cost);
 }
 
 /* It reads no memory. */
@@ -224,29 +167,18 @@ RAPT_INLINE segment next_segment(const rapt_decode_arguments *a, cursor *c) {
                     s.keys.start,
                     {0, 0}};
     if (c->into < cost_of(s)) {
-        int job = (int)wide_quotient(c->into, s.job_cost);
-        int from = (int)(c->into - (int64_t)job * s.job_cost);
-        int to = c->left < s.job_cost - from ? from + (int)c->left : s.job_cost;
-        int share = c->share < s.job_cost ? (int)c->share : s.job_cost;
-        next.record.part = rapt_ceil_div(from, share);
-        next.record.parts = next.record.part + 1 + rapt_ceil_div(s.job_cost - to, share);
-        c->into += to - from;
-        c->left -= to - from;
-
-        int index = job * a->team_size.value + rapt_remainder(rapt_block(), a->team_size);
-        rapt_decode_unit *unit = &next.record.unit;
+        job_stretch taken = take_job(c, s.job_cost, &next.record);
+        int index = taken.job * a->team_size.value + rapt_remainder(rapt_block(), a->team_size);
+        rapt_unit *unit = &next.record.unit;
         unit->kv_head = s.row_tiles == 1 ? index : index / s.row_tiles;
         unit->first_row = (index - unit->kv_head * s.row_tiles) * TILE_ROWS;
         int rows = rapt_min(s.queries.length * a->group.value - unit->first_row, TILE_ROWS);
         if (unit->kv_head < p->heads_kv) unit->rows = rows;
         int first = rapt_quotient(unit->first_row, a->group);
         int tokens = rapt_quotient(unit->first_row + rows - 1, a->group) + 1 - first;
-        next.columns = part_of(a, rapt_band_any(&next.band, first, tokens), from, to);
+        next.columns = part_of(a, rapt_band_any(&next.band, first, tokens), taken.from, taken.to);
     }
-    if (c->into >= cost_of(s)) {
-        c->into -= cost_of(s);
-        c->b++;
-    }
+    pass_if_done(c, cost_of(s));
     return next;
 }
 

@@ -41,8 +41,8 @@ RAPT_INLINE bool blocks_show(const rapt_problem *p, int b, query first, query la
 RAPT_INLINE bool tile_may_show(const rapt_decode_arguments *a, const segment *s,
                                rapt_interval columns) {
     const rapt_problem *p = &a->problem;
-    const rapt_decode_unit *unit = &s->record.unit;
-    query first = query_of(a, unit, 0), last = query_of(a, unit, unit->rows - 1);
+    const rapt_unit *unit = &s->record.unit;
+    query first = query_of(a->group, unit, 0), last = query_of(a->group, unit, unit->rows - 1);
     if (first.index != last.index) {
         first.head = unit->kv_head * a->group.value;
         last.head = first.head + a->group.value - 1;

@@ -55,14 +55,14 @@ RAPT_INLINE rapt_scoring scoring_of(const rapt_problem *p, const segment *s, con
 
 RAPT_INLINE void start_rows(const rapt_decode_arguments *a, const segment *s, warp_state *w) {
     const rapt_problem *p = &a->problem;
-    const rapt_decode_unit *unit = &s->record.unit;
+    const rapt_unit *unit = &s->record.unit;
     w->scale = FP8_CACHE ? rapt_score_scale(p, unit->b, unit->kv_head) : p->scale;
     w->latent_scale = LATENT ? rapt_latent_scale(p, unit->b, unit->kv_head) : 0.0f;
     const rapt_scoring how = scoring_of(p, s, w);
     RAPT_EACH (r, RAPT_LANE_ROWS) {
         int index = warp_row() + rapt_row(r);
         row_state *row = &w->rows[r];
-        row->q = query_of(a, unit, rapt_min(index, unit->rows - 1));
+        row->q = query_of(a->group, unit, rapt_min(index, unit->rows - 1));
         row->seen = rapt_band_row(&s->band, row->q.index);
         row->seen.end = index < unit->rows ? rapt_min(row->seen.end, s->columns.end) : 0;
         row->hook = rapt_hook_row_of(&how, row->q.head, row->q.index, 0);

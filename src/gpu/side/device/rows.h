@@ -1,9 +1,9 @@
-/* A unit's packed rows: which query each one is, and how it is finished. */
-#ifndef RAPT_KERNELS_DECODE_ROWS_H
-#define RAPT_KERNELS_DECODE_ROWS_H
+/* A unit's packed rows (parts.h): which query each one is, and how it is finished. */
+#ifndef RAPT_SIDE_ROWS_H
+#define RAPT_SIDE_ROWS_H
 
-#include "gpu/families/decode/device/arguments.h"
 #include "gpu/prim/device.h"
+#include "gpu/side/device/parts.h"
 #include "rules/softmax.h"
 
 typedef struct query {
@@ -11,15 +11,15 @@ typedef struct query {
     int token, head;
 } query;
 
-RAPT_INLINE query query_of(const rapt_decode_arguments *a, const rapt_decode_unit *unit, int row) {
+RAPT_INLINE query query_of(rapt_divisor group, const rapt_unit *unit, int row) {
     int packed = unit->first_row + row;
-    int index = rapt_quotient(packed, a->group);
-    query q = {index, unit->first_token + index, packed + (unit->kv_head - index) * a->group.value};
+    int index = rapt_quotient(packed, group);
+    query q = {index, unit->first_token + index, packed + (unit->kv_head - index) * group.value};
     return q;
 }
 
 /* Returns what turns the row's sums into its output. One thread `saves` the statistics. */
-RAPT_INLINE float finish_query(const rapt_problem *p, const rapt_decode_unit *unit, query q,
+RAPT_INLINE float finish_query(const rapt_problem *p, const rapt_unit *unit, query q,
                                float reference, float sum, bool saves) {
     float sink = rapt_head_value(&p->sinks, unit->b, q.head, -RAPT_INFINITY);
     float descale = rapt_head_value(&p->v_descale, unit->b, unit->kv_head, 1.0f);

@@ -1,9 +1,9 @@
 /* Joins the parts of split units. There is a block for each slot of the workspace, and the slots of
  * a unit divide its output between them, so the work stays even however the keys were split.
  * Neighbouring lanes take different parts of the same piece of a row. */
-#include "gpu/families/decode/device/rows.h"
 #include "gpu/side/device/fill.h"
 #include "gpu/side/device/partial.h"
+#include "gpu/side/device/rows.h"
 
 RAPT_INLINE rapt_partial join_lanes(rapt_partial own, int lanes) {
     float largest = rapt_lanes_max(own.reference, lanes);
@@ -17,33 +17,30 @@ RAPT_INLINE rapt_partial join_lanes(rapt_partial own, int lanes) {
     return all;
 }
 
-RAPT_INLINE rapt_partial load_part(const rapt_decode_arguments *a, int first_block, int part,
-                                   int row, int first) {
+RAPT_INLINE rapt_partial load_part(const rapt_join_arguments *a, int first_block, int part, int row,
+                                   int first) {
     int64_t at =
-        rapt_decode_slot(a, first_block + part * a->team_size.value, part) * a->slot_rows + row;
-    rapt_partial loaded = {a->stats[2 * at], a->stats[2 * at + 1],
-                           rapt_load_floats(a->sums + at * a->width + first)};
+        rapt_part_slot(a->splits, first_block + part * a->team_size, part) * a->slots.rows + row;
+    rapt_partial loaded = {a->slots.stats[2 * at], a->slots.stats[2 * at + 1],
+                           rapt_load_floats(a->slots.sums + at * a->slots.width + first)};
     return loaded;
 }
 
-RAPT_INLINE void join_slot(const rapt_decode_arguments *a, int slot) {
+RAPT_INLINE void join_slot(const rapt_join_arguments *a, int slot) {
     const rapt_problem *p = &a->problem;
     rapt_await_previous();
-    if (!a->records[slot].parts) return;
-    rapt_decode_record record = a->records[slot];
-    int first_block =
-        slot / rapt_decode_slots_per_block(a->splits) - record.part * a->team_size.value;
+    if (!a->slots.records[slot].parts) return;
+    rapt_part record = a->slots.records[slot];
+    int first_block = slot / rapt_slots_per_block(a->splits) - record.part * a->team_size;
     int row_pieces = rapt_ceil_div((int)p->dim_v, RAPT_PIECE);
     int own_pieces = rapt_ceil_div(record.unit.rows * row_pieces, record.parts);
     int end = rapt_min((record.part + 1) * own_pieces, record.unit.rows * row_pieces);
     int lanes = 1;
-    while (lanes < rapt_min(record.parts, RAPT_LANES) &&
-           lanes * own_pieces < RAPT_DECODE_JOIN_THREADS)
+    while (lanes < rapt_min(record.parts, RAPT_LANES) && lanes * own_pieces < JOIN_THREADS)
         lanes *= 2;
     int member = rapt_thread() % lanes;
 
-    for (int next = record.part * own_pieces; next < end;
-         next += RAPT_DECODE_JOIN_THREADS / lanes) {
+    for (int next = record.part * own_pieces; next < end; next += JOIN_THREADS / lanes) {
         int piece = next + rapt_thread() / lanes;
         int row = piece / row_pieces;
         int first = piece % row_pieces * RAPT_PIECE;
@@ -52,7 +49,7 @@ RAPT_INLINE void join_slot(const rapt_decode_arguments *a, int slot) {
             joined = rapt_join_partials(joined, load_part(a, first_block, part, row, first));
         joined = join_lanes(joined, lanes);
         if (member || piece >= end) continue;
-        query q = query_of(a, &record.unit, row);
+        query q = query_of(a->group, &record.unit, row);
         float gain = finish_query(p, &record.unit, q, joined.reference, joined.sum, first == 0);
         int64_t at = rapt_row_offset(&p->out, record.unit.b, q.token, q.head);
         rapt_store_piece(rapt_piece_at(&p->out, p->out.type, at, first, (int)p->dim_v),
@@ -62,15 +59,15 @@ RAPT_INLINE void join_slot(const rapt_decode_arguments *a, int slot) {
 
 /* The grid's first blocks fill instead. They need not wait: the attend kernel let this one start
  * only once all earlier work had ended. */
-RAPT_INLINE void join(const rapt_decode_arguments *a) {
+RAPT_INLINE void join(const rapt_join_arguments *a) {
     rapt_release_next();
     if (rapt_block() >= a->fill_blocks) {
         join_slot(a, rapt_block() - a->fill_blocks);
     } else {
         fill_task queries = {false, false, false};
         rapt_fence();
-        fill_tokens(&a->problem, queries, rapt_block(), RAPT_DECODE_JOIN_THREADS);
+        fill_tokens(&a->problem, queries, rapt_block(), JOIN_THREADS);
     }
 }
 
-RAPT_KERNEL(join, rapt_decode_arguments, RAPT_DECODE_JOIN_THREADS, 1)
+RAPT_KERNEL(join, rapt_join_arguments, JOIN_THREADS, 1)
