@@ -21,7 +21,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 MAKEFLAGS += --no-print-directory
 
 STEPS := lint-format lint-python lint-tidy test-python test-emulated test-c test-threads \
-         test-kernels test-compilers test-release test-gpu
+         test-kernels test-compilers test-hiprtc test-release test-gpu
 .PHONY: all demo test lint format help clean cmake tools extension test-engines $(STEPS)
 .NOTPARALLEL:
 
@@ -96,6 +96,14 @@ build/tools/clang-20: | $(python)
 	printf '#!/bin/sh\nexec "$${0%%/*}/ziglang/zig" ld.lld "$$@"\n' > $@.partial/ld.lld
 	chmod +x $@.partial/clang $@.partial/ld.lld
 	mv $@.partial $@
+
+# conda-forge's hiprtc needs no card. Its folder cannot be moved, so a file marks it as whole.
+rocm := $(CURDIR)/build/tools/rocm-6.3.3
+
+$(rocm)/whole:
+	rm -rf $(rocm)
+	micromamba create -q -y -p $(rocm) --override-channels -c conda-forge hip-runtime-amd=6.3.3
+	touch $@
 
 build/tools/engines: $(wildcard tests/engines/requirements*.txt) | $(python)
 	$(call fetch,-r tests/engines/requirements.txt)
@@ -178,6 +186,10 @@ test-kernels: extension ## Compile GPU kernels for every architecture, and fail 
 
 test-compilers: extension $(nvrtcs) build/tools/clang-20 ## The main kernels, with older compilers
 	tests/older_compilers.sh build/rapt $(JOBS) $(CURDIR)/build/tools/clang-20/clang $(nvrtcs)
+
+test-hiprtc: extension build/tools/clang-20 ## The main kernels for AMD, with hiprtc
+	@$(call needs,micromamba); $(MAKE) $(rocm)/whole && \
+	tests/hiprtc.sh build/rapt $(JOBS) $(rocm)/lib $(CURDIR)/build/tools/clang-20
 
 test-release: extension ## Hold this build to the released header, names, flags and files
 	cmake --build build --target rapt -- -s

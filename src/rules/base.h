@@ -13,6 +13,9 @@
 #if defined(__CUDACC__)
 #define RAPT_INLINE static __device__ __forceinline__
 #define RAPT_OUT_OF_LINE static __device__ __noinline__
+#elif defined(__HIP__)
+#define RAPT_INLINE static inline __attribute__((device, always_inline, unused))
+#define RAPT_OUT_OF_LINE RAPT_INLINE
 #else
 #include <stdbool.h>
 #define RAPT_INLINE static inline __attribute__((always_inline, unused))

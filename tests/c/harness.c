@@ -99,7 +99,7 @@ size_t find_files(const char *pattern, char first[256]) {
 static void set_environment(void) {
     const char *const cleared[] = {"RAPT_KERNELS",    "RAPT_PACKS",     "RAPT_TUNING",
                                    "RAPT_TRAP_STUCK", "RAPT_LINE_INFO", "RAPT_CACHE_MB",
-                                   "XDG_CACHE_HOME"};
+                                   "RAPT_HIPRTC",     "XDG_CACHE_HOME"};
     for (size_t i = 0; i < COUNT(cleared); i++) unsetenv(cleared[i]);
     setenv("RAPT_CUDA_DRIVER", STAND_IN_LIBRARY, 1);
     setenv("RAPT_HIP_RUNTIME", STAND_IN_LIBRARY, 1);

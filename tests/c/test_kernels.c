@@ -138,9 +138,10 @@ TEST(reports_are_read) {
         "serialized\n    24 bytes stack frame, 16 bytes spill stores, 20 bytes spill loads\n"
         "ptxas info    : Used 168 registers, used 1 barriers\n");
     assert_true(usage.registers == 168 && usage.spilled_bytes == 16 && usage.stack_bytes == 24);
-    usage = rapt_amd_clang.usage("remark:     TotalSGPRs: 106\nremark:     VGPRs: 256\nremark:     "
-                                 "AGPRs: 8\nremark:     ScratchSize [bytes/lane]: 20\nremark:     "
-                                 "SGPRs Spill: 9\nremark:     VGPRs Spill: 4\n");
+    usage =
+        rapt_amd_compiler.usage("remark:     TotalSGPRs: 106\nremark:     VGPRs: 256\nremark:     "
+                                "AGPRs: 8\nremark:     ScratchSize [bytes/lane]: 20\nremark:     "
+                                "SGPRs Spill: 9\nremark:     VGPRs Spill: 4\n");
     assert_true(usage.registers == 264 && usage.spilled_bytes == 16 && usage.stack_bytes == 20);
 }
 

@@ -35,6 +35,8 @@ static const architecture known[] = {
     {{RAPT_HIP, "gfx1103", 6, 64 * KIB, 32, 2 * MIB}, "gfx11-generic"},
     {{RAPT_HIP, "gfx1150", 8, 64 * KIB, 32, 2 * MIB}, "gfx11-generic"},
     {{RAPT_HIP, "gfx1151", 20, 64 * KIB, 32, 2 * MIB}, "gfx11-generic"},
+    {{RAPT_HIP, "gfx1152", 4, 64 * KIB, 32, 1 * MIB}, "gfx11-generic"},
+    {{RAPT_HIP, "gfx1153", 2, 64 * KIB, 32, 1 * MIB}, "gfx11-generic"},
     {{RAPT_HIP, "gfx1200", 16, 64 * KIB, 32, 4 * MIB}, "gfx12-generic"},
     {{RAPT_HIP, "gfx1201", 32, 64 * KIB, 32, 8 * MIB}, "gfx12-generic"},
 };

@@ -57,6 +57,9 @@ typedef struct rapt_driver {
 
 extern const rapt_driver rapt_cuda_driver, rapt_hip_driver;
 
+/* The file of the HIP runtime in use, which need have no card; empty if there is none. */
+const char *rapt_hip_runtime_path(void);
+
 const rapt_driver *rapt_driver_of(rapt_device device);
 rapt_status rapt_card_find(rapt_device device, int index, rapt_card **found);
 

@@ -1,6 +1,7 @@
 /* AMD cards, through the HIP runtime. */
 #include "gpu/driver/driver.h"
 
+#include "gpu/base/packages.h"
 #include "gpu/driver/hip_api.h"
 #include "gpu/driver/symbols.h"
 
@@ -19,6 +20,7 @@ typedef struct hip_api {
 
 static hip_api hip;
 static pthread_once_t opened = PTHREAD_ONCE_INIT;
+static void *library;
 static char absence[512]; /* why there is no runtime */
 
 static int note_runtime(struct dl_phdr_info *object, size_t size, void *path) {
@@ -28,27 +30,41 @@ static int note_runtime(struct dl_phdr_info *object, size_t size, void *path) {
     return 1;
 }
 
-/* PyTorch brings its own runtime, and its streams mean nothing to a second copy. */
-static void *open_library(void) {
-    const char *named = rapt_variable("RAPT_HIP_RUNTIME");
-    if (named) return dlopen(named, RTLD_NOW | RTLD_LOCAL);
-    char path[PATH_MAX];
-    if (dl_iterate_phdr(note_runtime, path)) return dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    const char *root = rapt_variable("ROCM_PATH");
-    snprintf(path, sizeof path, "%s/lib/" LIBRARY, root ? root : "/opt/rocm");
-    const char *files[] = {LIBRARY ".7", LIBRARY ".6", LIBRARY, path};
-    void *library = NULL;
-    for (size_t i = 0; !library && i < sizeof files / sizeof *files; i++) {
-        library = dlopen(files[i], RTLD_NOW | RTLD_LOCAL);
+static bool open_file(const char *file) {
+    library = dlopen(file, RTLD_NOW | RTLD_LOCAL);
+    return library != NULL;
+}
+
+/* `root` and `folder` are both empty to let the loader search. */
+static bool open_in(const char *root, const char *folder) {
+    const char *const versions[] = {".7", ".6", ""};
+    for (size_t i = 0; i < sizeof versions / sizeof *versions; i++) {
+        char file[PATH_MAX];
+        snprintf(file, sizeof file, "%s%s" LIBRARY "%s", root, folder, versions[i]);
+        if (open_file(file)) return true;
     }
-    return library;
+    return false;
+}
+
+static bool open_in_packages(const char *folder) {
+    return open_in(folder, "/torch/lib/") || open_in(folder, "/_rocm_sdk_core/lib/");
+}
+
+/* PyTorch brings its own runtime, and its streams mean nothing to a second copy. */
+static bool open_library(void) {
+    const char *named = rapt_variable("RAPT_HIP_RUNTIME");
+    if (named) return open_file(named);
+    char path[PATH_MAX];
+    if (dl_iterate_phdr(note_runtime, path)) return open_file(path);
+    const char *root = rapt_variable("ROCM_PATH");
+    return rapt_visit_package_folders(open_in_packages) || open_in("", "") ||
+           open_in(root ? root : "/opt/rocm", "/lib/");
 }
 
 static void open_runtime(void) {
-    void *library = open_library();
     hip_api *api = &hip;
     const char *missing = NULL;
-    if (!library) {
+    if (!open_library()) {
         snprintf(absence, sizeof absence, "no HIP runtime was found (%s)", dlerror());
         return;
     }
@@ -56,6 +72,12 @@ static void open_runtime(void) {
     if (missing)
         snprintf(absence, sizeof absence, "the HIP runtime lacks %s: Rapt needs ROCm 6 or later",
                  missing);
+}
+
+const char *rapt_hip_runtime_path(void) {
+    pthread_once(&opened, open_runtime);
+    struct link_map *loaded;
+    return library && dlinfo(library, RTLD_DI_LINKMAP, &loaded) == 0 ? loaded->l_name : "";
 }
 
 static rapt_status checked(unsigned result, const char *action, const char *object) {

@@ -1,12 +1,12 @@
 /* Compiles for AMD with the clang that ROCm brings, or any other that is new enough. The kernels
- * are C there, which hiprtc does not take. No shell is involved. */
+ * are C there. No shell is involved. */
 #include "core/files.h"
-#include "gpu/jit/compiler.h"
+#include "gpu/base/packages.h"
+#include "gpu/jit/amd.h"
 
 #include <errno.h>
 #include <ftw.h>
 #include <limits.h>
-#include <pthread.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,15 +15,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* Earlier ones refuse a work-group size on a C function. */
-#define OLDEST_MAJOR 20
 #define NEWEST_NAMED_MAJOR 24
 #define MAX_CODE_BYTES ((size_t)1 << 28)
 #define MAX_REPORT_BYTES 65536
 #define SCRATCH_BYTES 1024
 
-static pthread_once_t searched = PTHREAD_ONCE_INIT;
-static char version[128], path[PATH_MAX], absence[PATH_MAX + 256];
+static rapt_amd_tool clang;
 
 /* Reads to the end, so that the writer never blocks, and keeps what fits. */
 static void drain(int file, char *text, size_t size) {
@@ -76,12 +73,12 @@ static bool run_program(const char *const *arguments, char *output, size_t size)
 static bool try_program(const char *root, const char *rest) {
     char output[1024];
     if (!root) return false;
-    snprintf(path, sizeof path, "%s%s", root, rest);
-    if (!run_program((const char *[]){path, "--version", NULL}, output, sizeof output) ||
-        rapt_number_after(output, "clang version ") < OLDEST_MAJOR) {
+    snprintf(clang.path, sizeof clang.path, "%s%s", root, rest);
+    if (!run_program((const char *[]){clang.path, "--version", NULL}, output, sizeof output) ||
+        rapt_number_after(output, "clang version ") < RAPT_OLDEST_CLANG) {
         return false;
     }
-    snprintf(version, sizeof version, "%.*s", (int)strcspn(output, "\n"), output);
+    snprintf(clang.version, sizeof clang.version, "%.*s", (int)strcspn(output, "\n"), output);
     return true;
 }
 
@@ -89,36 +86,18 @@ static bool try_packages(const char *folder) {
     return try_program(folder, "/_rocm_sdk_core/lib/llvm/bin/clang");
 }
 
-static void search(void) {
-    const char *named = rapt_variable("RAPT_CLANG");
-    if (named) {
-        if (try_program(named, "")) return;
-        snprintf(absence, sizeof absence, "RAPT_CLANG is %s, which is not clang %d or later", named,
-                 OLDEST_MAJOR);
-        return;
-    }
+static bool search(void) {
     if (try_program(rapt_variable("ROCM_PATH"), "/llvm/bin/clang") ||
         rapt_visit_package_folders(try_packages) || try_program("/opt/rocm", "/llvm/bin/clang") ||
         try_program("amdclang", "")) {
-        return;
+        return true;
     }
-    for (int major = NEWEST_NAMED_MAJOR; major >= OLDEST_MAJOR; major--) {
+    for (int major = NEWEST_NAMED_MAJOR; major >= RAPT_OLDEST_CLANG; major--) {
         char suffix[16];
         snprintf(suffix, sizeof suffix, "-%d", major);
-        if (try_program("clang", suffix)) return;
+        if (try_program("clang", suffix)) return true;
     }
-    if (try_program("clang", "")) return;
-    snprintf(absence, sizeof absence,
-             "clang %d or later was not found: install ROCm 7, or clang-22 and lld-22, or set "
-             "RAPT_CLANG to its path",
-             OLDEST_MAJOR);
-}
-
-static rapt_status find(const char **found_version, const char **found_path) {
-    pthread_once(&searched, search);
-    *found_version = version;
-    *found_path = path;
-    return absence[0] ? rapt_fail(RAPT_NO_COMPILER, "%s", absence) : RAPT_OK;
+    return try_program("clang", "");
 }
 
 static rapt_status write_source(const char *scratch, const rapt_embedded *source) {
@@ -138,12 +117,13 @@ static rapt_status compile_in(const char *scratch, const rapt_recipe *recipe, ra
     snprintf(cpu, sizeof cpu, "-mcpu=%s", recipe->arch);
     snprintf(input, sizeof input, "%s/%s", scratch, recipe->sources[0]->name);
     snprintf(output, sizeof output, "%s/kernel.hsaco", scratch);
-    /* Version 5 loads on more runtimes, but generic code needs 6. */
-    const char *format =
-        strstr(recipe->arch, "generic") ? "-mcode-object-version=6" : "-mcode-object-version=5";
-    const char *arguments[RAPT_MAX_OPTIONS + 16] = {
-        path,   cpu,   format, "-Rpass-analysis=kernel-resource-usage", "-I", scratch, "-o",
-        output, "-xc", input};
+    const char *arguments[RAPT_MAX_OPTIONS + 16] = {clang.path,   "--target=amdgcn-amd-amdhsa",
+                                                    cpu,          rapt_code_object_option(recipe),
+                                                    "-std=gnu11", "-ffreestanding",
+                                                    "-nostdinc",  "-I",
+                                                    scratch,      "-o",
+                                                    output,       "-xc",
+                                                    input};
     int count = 0;
     while (arguments[count]) count++;
     for (int i = 0; i < recipe->option_count; i++) arguments[count++] = recipe->options[i];
@@ -177,24 +157,7 @@ static rapt_status compile(const rapt_recipe *recipe, rapt_binary *binary) {
     return status;
 }
 
-/* Registers that spill into other registers cost little, so only scratch memory counts. */
-static rapt_usage usage(const char *report) {
-    int scratch_bytes = rapt_number_after(report, "ScratchSize [bytes/lane]: ");
-    int spilled_bytes = 4 * rapt_number_after(report, "VGPRs Spill: ");
-    return (rapt_usage){.registers = rapt_number_after(report, " VGPRs: ") +
-                                     rapt_number_after(report, " AGPRs: "),
-                        .spilled_bytes = scratch_bytes ? spilled_bytes : 0,
-                        .stack_bytes = scratch_bytes};
+const rapt_amd_tool *rapt_find_clang(const char *named) {
+    clang.compile = compile;
+    return (named ? try_program(named, "") : search()) ? &clang : NULL;
 }
-
-static const char *const options[] = {"--target=amdgcn-amd-amdhsa",
-                                      "-std=gnu11",
-                                      "-O3",
-                                      "-ffreestanding",
-                                      "-ffp-contract=fast-honor-pragmas",
-                                      "-nogpulib",
-                                      "-nostdinc",
-                                      "-fno-caret-diagnostics",
-                                      NULL};
-
-const rapt_compiler rapt_amd_clang = {options, "-gline-tables-only", find, NULL, compile, usage};

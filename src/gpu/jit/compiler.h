@@ -1,4 +1,4 @@
-/* The run-time compilers: NVRTC for NVIDIA and clang for AMD. Neither needs a GPU. */
+/* The run-time compilers: NVRTC for NVIDIA, and hiprtc or clang for AMD. None needs a GPU. */
 #ifndef RAPT_GPU_COMPILER_H
 #define RAPT_GPU_COMPILER_H
 
@@ -35,7 +35,7 @@ typedef struct rapt_compiler {
     rapt_usage (*usage)(const char *report);
 } rapt_compiler;
 
-extern const rapt_compiler rapt_nvrtc, rapt_amd_clang;
+extern const rapt_compiler rapt_nvrtc, rapt_amd_compiler;
 
 const rapt_compiler *rapt_compiler_of(rapt_device device);
 /* Of a card's builds (see rapt_builds_for), the first that the compiler knows, or else the first.
@@ -48,9 +48,5 @@ rapt_status rapt_compile_failure(const rapt_recipe *recipe, const char *report);
 /* The largest number that comes right after, or right before, `label` in a report; else 0. */
 int rapt_number_after(const char *report, const char *label);
 int rapt_number_before(const char *report, const char *label);
-
-/* Calls `visit` with each folder of Python packages that this process has loaded code from, then
- * with those of the active environment, until it returns true. */
-bool rapt_visit_package_folders(bool (*visit)(const char *folder));
 
 #endif

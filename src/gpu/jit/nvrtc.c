@@ -1,12 +1,11 @@
 /* Finds the NVRTC that PyTorch or a toolkit brought, and compiles with it. */
-#include "gpu/driver/cuda_api.h"
+#include "gpu/base/packages.h"
 #include "gpu/driver/symbols.h"
-#include "gpu/jit/compiler.h"
+#include "gpu/jit/rtc.h"
 
 #include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <sys/stat.h>
 
 #define OLDEST_MAJOR 12
@@ -118,35 +117,6 @@ static bool knows(const char *arch) {
     return count;
 }
 
-static unsigned run_compiler(struct _nvrtcProgram *program, const rapt_recipe *recipe) {
-    char arch[64];
-    snprintf(arch, sizeof arch, "--gpu-architecture=%s", recipe->arch);
-    const char *options[RAPT_MAX_OPTIONS + 3] = {arch, "--ptxas-options=-v"};
-    int count = 2;
-    /* Its cache would start the GPU, repeat Rapt's own, and drop the assembler's report. */
-    if (has_own_cache) options[count++] = "--no-cache";
-    for (int i = 0; i < recipe->option_count; i++) options[count++] = recipe->options[i];
-    return nv.nvrtcCompileProgram(program, count, options);
-}
-
-static unsigned read_report(struct _nvrtcProgram *program, rapt_binary *binary) {
-    size_t size;
-    unsigned result = nv.nvrtcGetProgramLogSize(program, &size);
-    if (result) return result;
-    binary->report = calloc(size + 1, 1);
-    if (!binary->report) return NVRTC_ERROR_OUT_OF_MEMORY;
-    return nv.nvrtcGetProgramLog(program, binary->report);
-}
-
-static unsigned read_code(struct _nvrtcProgram *program, rapt_binary *binary) {
-    unsigned result = nv.nvrtcGetCUBINSize(program, &binary->size);
-    if (result) return result;
-    binary->least_driver = found_major;
-    binary->code = malloc(binary->size);
-    if (!binary->code) return NVRTC_ERROR_OUT_OF_MEMORY;
-    return nv.nvrtcGetCUBIN(program, binary->code);
-}
-
 static rapt_status compile(const rapt_recipe *recipe, rapt_binary *binary) {
     if (!knows(recipe->arch)) {
         return rapt_fail(RAPT_NO_COMPILER,
@@ -154,34 +124,17 @@ static rapt_status compile(const rapt_recipe *recipe, rapt_binary *binary) {
                          "to its path",
                          version, path, recipe->arch);
     }
-    const char *texts[RAPT_MAX_SOURCES + 1] = {0}, *names[RAPT_MAX_SOURCES + 1] = {0};
-    for (int i = 0; i < recipe->source_count; i++) {
-        texts[i] = recipe->sources[i]->start;
-        names[i] = recipe->sources[i]->name;
-    }
-    texts[recipe->source_count] = recipe->generated;
-    names[recipe->source_count] = RAPT_GENERATED_NAME;
-    int headers = recipe->source_count - !recipe->generated;
-    struct _nvrtcProgram *program;
-    unsigned refused = 0;
-    unsigned result =
-        nv.nvrtcCreateProgram(&program, texts[0], names[0], headers, texts + 1, names + 1);
-    if (!result) {
-        refused = run_compiler(program, recipe);
-        result = read_report(program, binary);
-        if (!result) result = refused ? refused : read_code(program, binary);
-        nv.nvrtcDestroyProgram(&program);
-    }
-    if (!result) {
-        binary->slowed = strstr(binary->report, RAPT_PTXAS_SLOWED) != NULL;
-        return RAPT_OK;
-    }
-    if (result == NVRTC_ERROR_OUT_OF_MEMORY) {
-        return rapt_fail(RAPT_OUT_OF_MEMORY, "no memory to compile %s", recipe->name);
-    }
-    bool explained = refused && binary->report && binary->report[0];
-    return rapt_compile_failure(recipe,
-                                explained ? binary->report : nv.nvrtcGetErrorString(result));
+    const rapt_rtc rtc = {nv.nvrtcGetErrorString, nv.nvrtcCreateProgram,     nv.nvrtcDestroyProgram,
+                          nv.nvrtcCompileProgram, nv.nvrtcGetProgramLogSize, nv.nvrtcGetProgramLog,
+                          nv.nvrtcGetCUBINSize,   nv.nvrtcGetCUBIN};
+    char arch[64];
+    snprintf(arch, sizeof arch, "--gpu-architecture=%s", recipe->arch);
+    /* Its cache would start the GPU, repeat Rapt's own, and drop the assembler's report. */
+    rapt_rtc_options own = {{arch, "--ptxas-options=-v", has_own_cache ? "--no-cache" : NULL}};
+    RAPT_TRY(rapt_rtc_compile(&rtc, own, recipe, binary));
+    binary->least_driver = found_major;
+    binary->slowed = strstr(binary->report, RAPT_PTXAS_SLOWED) != NULL;
+    return RAPT_OK;
 }
 
 static rapt_usage usage(const char *report) {

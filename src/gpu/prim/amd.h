@@ -1,6 +1,11 @@
-/* AMD's instructions, through clang's C mode. Include prim/device.h, which describes them. */
+/* AMD's instructions, in C for clang and in C++ for hiprtc. Include prim/device.h, which describes
+ * them. */
 #ifndef RAPT_PRIM_AMD_H
 #define RAPT_PRIM_AMD_H
+
+#if __clang_major__ < 19
+#error "Rapt needs a compiler on LLVM 19 or later, which ROCm has from 6.4"
+#endif
 
 #if defined(__GFX9__)
 #define RAPT_LAYOUT_MFMA
@@ -20,10 +25,17 @@
 #define RAPT_NO_UNROLL _Pragma("nounroll")
 #define RAPT_ASSUME(condition, why) _Static_assert(condition, why)
 
+#ifdef __HIP__
+#define RAPT_KERNEL_FUNCTION extern "C" __attribute__((global))
+#define RAPT_IN_SHARED __attribute__((shared))
+#else
+#define RAPT_KERNEL_FUNCTION __attribute__((amdgpu_kernel, visibility("protected")))
+#define RAPT_IN_SHARED __attribute__((address_space(3)))
+#endif
+
 /* Reads the struct where the runtime put it: taking its address would copy it to scratch. */
 #define RAPT_ENTRY(function, type, threads, blocks)                                                \
-    __attribute__((amdgpu_kernel, visibility("protected"),                                         \
-                   amdgpu_flat_work_group_size(threads, threads))) void                            \
+    RAPT_KERNEL_FUNCTION __attribute__((amdgpu_flat_work_group_size(threads, threads))) void       \
     rapt_kernel(type argument) {                                                                   \
         (void)argument;                                                                            \
         function((const type *)__builtin_amdgcn_kernarg_segment_ptr());                            \
@@ -34,7 +46,7 @@
 #define RAPT_VECTOR_TYPE(name, type, count)                                                        \
     typedef type name __attribute__((ext_vector_type(count)))
 
-extern __attribute__((address_space(3), aligned(16))) char rapt_shared_memory[];
+extern RAPT_IN_SHARED __attribute__((aligned(16))) char rapt_shared_memory[];
 
 RAPT_INLINE int rapt_thread(void) {
     return (int)__builtin_amdgcn_workitem_id_x();

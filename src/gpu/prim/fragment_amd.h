@@ -43,7 +43,7 @@ RAPT_INLINE rapt_operand rapt_load_a(rapt_tile tile, int row, int k) {
 RAPT_INLINE rapt_operand rapt_load_a_across(rapt_tile tile, int row, int k) {
     rapt_operand operand = {{0}};
     RAPT_EACH (e, 2 * RAPT_OPERAND_WORDS) {
-        const uint16_t *from = rapt_shared(
+        const uint16_t *from = (const uint16_t *)rapt_shared(
             rapt_tile_near(tile, k + (e & 8), row, rapt_lane_k() + (e & 7), rapt_lane_row()));
         operand.word[e / 2] |= (uint32_t)*from << 16 * (e % 2);
     }

@@ -2,6 +2,12 @@
 #ifndef RAPT_FREESTANDING_STDINT_H
 #define RAPT_FREESTANDING_STDINT_H
 
+/* Some versions of hiprtc have already declared these two, as other types of the same size. */
+#ifdef __HIP__
+#define int64_t rapt_int64_t
+#define uint64_t rapt_uint64_t
+#endif
+
 typedef signed char int8_t;
 typedef unsigned char uint8_t;
 typedef short int16_t;
