@@ -1,6 +1,6 @@
 # The emulator, and `emulate`, which runs a command against it. See docs/emulator.md.
 set(machine barriers.c copies.c fiber.c global.c grid.c lanes.c matrix.c mbarriers.c operand.c
-            shared.c wgmma.c)
+            shared.c tcgen05.c tmem.c wgmma.c)
 add_library(rapt_emulator MODULE ${machine} compiler.c driver.c idle.c module.c nvrtc.c
                                  tensor_map.c tma.c)
 target_include_directories(rapt_emulator PRIVATE ..)

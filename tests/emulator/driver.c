@@ -28,7 +28,11 @@ typedef struct card {
     int shared_bytes, lanes;
 } card;
 
-static card nvidia[] = {{"80", 163 * KIB, 32}, {"86", 99 * KIB, 32}, {"90", 227 * KIB, 32}};
+static card nvidia[] = {{"sm_80", 163 * KIB, 32},
+                        {"sm_86", 99 * KIB, 32},
+                        {"sm_90", 227 * KIB, 32},
+                        {"sm_100", 227 * KIB, 32},
+                        {"sm_103", 227 * KIB, 32}};
 static card amd[] = {{"gfx942:sramecc+:xnack-", 64 * KIB, 64},
                      {"gfx1100", 64 * KIB, 32},
                      {"gfx1201", 64 * KIB, 32},
@@ -92,7 +96,7 @@ unsigned cuDeviceGet(int *device, int index) {
 }
 
 unsigned cuDeviceGetName(char *name, int size, int device) {
-    snprintf(name, (size_t)size, "Emulated sm_%s", nvidia[device].arch);
+    snprintf(name, (size_t)size, "Emulated %s", nvidia[device].arch);
     return 0;
 }
 
@@ -111,11 +115,12 @@ unsigned hipGetDevicePropertiesR0600(hipDeviceProp_t *properties, int device) {
 
 unsigned cuDeviceGetAttribute(int *value, unsigned attribute, int device) {
     const card *c = &nvidia[device];
+    int number = (int)strtol(c->arch + strlen("sm_"), NULL, 10);
     const int values[] = {[CU_DEVICE_ATTRIBUTE_WARP_SIZE] = c->lanes,
                           [CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT] = PROCESSORS,
                           [CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE] = L2_BYTES,
-                          [CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR] = c->arch[0] - '0',
-                          [CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR] = c->arch[1] - '0',
+                          [CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR] = number / 10,
+                          [CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR] = number % 10,
                           [CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN] =
                               c->shared_bytes};
     *value = attribute < sizeof values / sizeof *values ? values[attribute] : 0;

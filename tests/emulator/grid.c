@@ -13,8 +13,8 @@ emu_view emu;
 struct emu_now emu_now;
 
 static const emu_part *const parts[] = {&emu_barriers_part, &emu_mbarriers_part, &emu_copies_part,
-                                        &emu_tma_part,      &emu_wgmma_part,     &emu_shared_part,
-                                        &emu_global_part};
+                                        &emu_tma_part,      &emu_wgmma_part,     &emu_tmem_part,
+                                        &emu_tcgen05_part,  &emu_shared_part,    &emu_global_part};
 #define TELL_PARTS(what)                                                                           \
     for (size_t part = 0; part < sizeof parts / sizeof(void *); part++)                            \
     parts[part]->what ? parts[part]->what() : (void)0

@@ -114,6 +114,6 @@ typedef struct emu_part {
 } emu_part;
 
 extern const emu_part emu_barriers_part, emu_mbarriers_part, emu_copies_part, emu_tma_part,
-    emu_wgmma_part, emu_shared_part, emu_global_part;
+    emu_wgmma_part, emu_tmem_part, emu_tcgen05_part, emu_shared_part, emu_global_part;
 
 #endif

@@ -80,6 +80,20 @@ void emu_products_commit(void);
 void emu_products_wait(int pending);
 __attribute__((noreturn)) void emu_touched_in_flight(uint32_t stamp, bool writes);
 
+/* tmem.c and tcgen05.c */
+void emu_tmem_allocate(int slot, int columns);
+void emu_tmem_relinquish(void);
+void emu_tmem_free(uint32_t address, int columns);
+void emu_tmem_fence_before(void);
+void emu_tmem_fence_after(void);
+void emu_tmem_load(float *registers, int count, uint32_t address);
+void emu_tmem_store(uint32_t address, const uint32_t *words, int count);
+void emu_tmem_wait(bool stores);
+/* `a` is an address in tensor memory if A is `held` there, and else a descriptor. */
+void emu_tmem_mma(bool fp8, bool held, uint32_t sum, uint64_t a, uint64_t b, uint32_t instruction,
+                  bool add);
+void emu_tmem_commit(int barrier);
+
 /* shared.c and global.c */
 void emu_access_shared(int offset, int bytes, bool writes);
 void emu_drop_reads(bool drops);

@@ -30,5 +30,6 @@ void emu_mbarrier_signal(int barrier, emu_event event);
 /* For messages. */
 const char *emu_mbarrier_name(int index);
 emu_text emu_last_wait(void);
+bool emu_uses_tmem(void);
 
 #endif

@@ -23,6 +23,7 @@ unsigned nvrtcVersion(int *major, int *minor) {
     return 0;
 }
 
+/* As NVRTC 12.8, it does not know sm_103. */
 static const int known_archs[] = {80, 86, 90, 100};
 
 unsigned nvrtcGetNumSupportedArchs(int *count) {

@@ -44,29 +44,30 @@ void emu_widen(float *to, const void *from, emu_element element) {
     widen(to, from, element);
 }
 
-/* Where the 16 bytes that start at element (i, k) lie. For K, `k` is in bytes. */
+/* Where the 16 bytes that start at element (i, k) lie. The index that runs along a row of
+ * the tile is in bytes. */
 static inline int offset_along_k(emu_tile t, int i, int k) {
     return t.start + i / 8 * t.stride + i % 8 * t.swizzle +
            (t.swizzle > 16 ? k : k / 16 * t.leading);
 }
 
-static inline int offset_along_i(emu_tile t, int i, int k) {
-    if (t.swizzle == 16) return t.start + i / 8 * t.stride + k / 8 * t.leading + k % 8 * 16;
-    int within = 2 * i & (t.swizzle - 1);
-    return t.start + (2 * i >> __builtin_ctz(t.swizzle)) * t.leading + within + k / 8 * t.stride +
-           k % 8 * t.swizzle;
+static inline int offset_along_i(emu_tile t, int byte, int k) {
+    if (t.swizzle == 16) return t.start + byte / 16 * t.stride + k / 8 * t.leading + k % 8 * 16;
+    return t.start + (byte >> __builtin_ctz(t.swizzle)) * t.leading + (byte & (t.swizzle - 1)) +
+           k / 8 * t.stride + k % 8 * t.swizzle;
 }
 
 static inline __attribute__((always_inline)) void read_operand(emu_operand *to, emu_tile t,
                                                                emu_element element, int first,
                                                                int count, emu_event event) {
     int rows = t.transposed ? emu_depth(element) : count;
-    int chunks = t.transposed ? count / 8 : EMU_DEPTH_BYTES / 16;
+    int size = EMU_DEPTH_BYTES / emu_depth(element);
+    int chunks = t.transposed ? count * size / 16 : EMU_DEPTH_BYTES / 16;
     const char *shared = emu.shared;
     float *at = to->at;
     for (int row = 0, line = -1; row < rows; row++) {
         for (int chunk = 0; chunk < chunks; chunk++, at += emu_depth(element) / 2) {
-            int offset = t.transposed ? offset_along_i(t, first + 8 * chunk, row)
+            int offset = t.transposed ? offset_along_i(t, first * size + 16 * chunk, row)
                                       : offset_along_k(t, first + row, 16 * chunk);
             if (offset >> 7 != line) {
                 line = offset >> 7;
@@ -88,16 +89,30 @@ void emu_read_operand(emu_operand *to, emu_tile tile, emu_element element, int f
     if (element == EMU_E4M3) read_operand(to, tile, EMU_E4M3, first, count, event);
 }
 
+void emu_strips_of(emu_strip *a, const emu_operand *rows, emu_element element) {
+    for (int k = 0; k < emu_depth(element); k++) {
+        for (int i = 0; i < EMU_STRIP_ROWS; i++)
+            ((float *)&a[k])[i] = rows->at[i * rows->step + k * rows->down];
+    }
+}
+
 /* Four columns at a time keep the multipliers busy. */
-static void add_wide(emu_strip *sum, int columns, const emu_strip *a, const emu_operand *b) {
+static inline void add_wide(emu_strip *sum, int columns, const emu_strip *a, const emu_operand *b,
+                            int depth) {
     for (int n = 0; n < columns; n += 4) {
         emu_strip d[4] = {{0}};
         const float *x = b->at + n * b->step;
-        for (int k = 0; k < EMU_DEPTH_BYTES / 2; k++, x += b->down) {
+        for (int k = 0; k < depth; k++, x += b->down) {
             for (int i = 0; i < 4; i++) d[i] += a[k] * x[i * b->step];
         }
         for (int i = 0; i < 4; i++) sum[n + i] += d[i];
     }
+}
+
+void emu_add_wide_product(emu_strip *sum, int columns, const emu_strip *a, const emu_operand *b,
+                          emu_element element) {
+    if (element == EMU_E4M3) add_wide(sum, columns, a, b, EMU_DEPTH_BYTES);
+    if (element != EMU_E4M3) add_wide(sum, columns, a, b, EMU_DEPTH_BYTES / 2);
 }
 
 static inline floats power_below(words size) {
@@ -135,7 +150,7 @@ static void add_short(floats *sum, const floats *a, const float *b) {
 void emu_add_product(emu_strip *sum, int columns, const emu_strip *a, const emu_operand *b,
                      emu_element element) {
     if (element != EMU_E4M3) {
-        add_wide(sum, columns, a, b);
+        emu_add_wide_product(sum, columns, a, b, element);
         return;
     }
     for (int n = 0; n < 2 * columns; n++)

@@ -34,7 +34,14 @@ void emu_widen(float *to, const void *from, emu_element element);
 void emu_read_operand(emu_operand *to, emu_tile tile, emu_element element, int first, int count,
                       emu_event event);
 
-/* sum[n] += the sum over k of a[k] * b(n, k). */
+/* Makes a[k] of the first 16 rows of A. */
+void emu_strips_of(emu_strip *a, const emu_operand *rows, emu_element element);
+
+/* sum[n] += the sum over k of a[k] * b(n, k), in fp32. */
+void emu_add_wide_product(emu_strip *sum, int columns, const emu_strip *a, const emu_operand *b,
+                          emu_element element);
+
+/* The same, but with Hopper's short sums in fp8. */
 void emu_add_product(emu_strip *sum, int columns, const emu_strip *a, const emu_operand *b,
                      emu_element element);
 

@@ -35,7 +35,8 @@ static emu_text doer_of(emu_event event) {
     int warp = agent % EMU_MOST_WARPS;
     if (agent < EMU_COPY_AGENTS) return emu_format("warp %d", warp);
     if (agent < EMU_PRODUCT_AGENTS) return emu_format("warp %d's cp.async", warp);
-    if (agent < EMU_STORE_AGENTS) return emu_format("warp %d's wgmma", warp);
+    if (agent < EMU_STORE_AGENTS)
+        return emu_format("warp %d's %s", warp, emu_uses_tmem() ? "tcgen05.mma" : "wgmma");
     if (agent < EMU_MBARRIER_AGENTS) return emu_format("warp %d's TMA store", warp);
     return emu_format("the TMA load for phase %u of %s", emu_time_of(event) - 1,
                       emu_mbarrier_name(agent - EMU_MBARRIER_AGENTS));

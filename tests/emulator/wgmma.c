@@ -174,10 +174,7 @@ static bool multiply(emu_request *first) {
         emu_read_operand(&operand, tile_of(r->a, transposes & EMU_TRANSPOSE_A), r->element,
                          emu_now.warp->number % GROUP_WARPS * EMU_STRIP_ROWS, EMU_STRIP_ROWS,
                          event);
-        for (int k = 0; k < emu_depth(r->element); k++) {
-            for (int i = 0; i < EMU_STRIP_ROWS; i++)
-                ((float *)&a[k])[i] = operand.at[i * operand.step + k * operand.down];
-        }
+        emu_strips_of(a, &operand, r->element);
     }
     emu_read_operand(&operand, tile_of(r->b, transposes & EMU_TRANSPOSE_B), r->element, 0,
                      2 * r->count, event);
