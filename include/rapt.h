@@ -274,6 +274,10 @@ typedef struct rapt_problem {
     rapt_tensor key_indices; /* (batch, query token, KV head, index_count) RAPT_I32 */
     int64_t index_count;     /* a plan's is an upper bound */
     int64_t key_block;       /* 0 means 1; a plan binds it */
+
+    /* Optional, [2] in the device's memory: added to first_batch and first_head. It serves a
+     * program that is the same on every device. */
+    const int32_t *shard_origin;
 } rapt_problem;
 
 /* Calls task(data, i) once for each i in [0, count), on any threads and in any order, and returns

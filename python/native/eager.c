@@ -155,10 +155,12 @@ PyObject *eager_attend(PyObject *const *arguments) {
         return PyLong_FromLong(needs);
 
     call c;
+    c.narrowed = NULL;
     PyObject *out = repeat_build(arguments, &c);
     if (!out && !PyErr_Occurred()) out = build_anew(arguments, &c);
     PyObject *done = out ? call_run_built(RAPT_FORWARD, &c) : NULL;
     if (!done) Py_CLEAR(out);
     Py_XDECREF(done);
+    Py_XDECREF(c.narrowed);
     return out;
 }

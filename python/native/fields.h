@@ -68,6 +68,12 @@ enum {
 
 extern const field fields[FIELDS];
 
+/* Whether a tensor has a row for each token and head, in the order that `heads_first` says. Any
+ * other has its heads first, as PyTorch's masks do. */
+static inline bool has_rows(const field *f) {
+    return f->axes[0] == QUERY_ENTRIES || f->axes[0] == KEY_ENTRIES || f->axes[0] == NEW_ENTRIES;
+}
+
 /* Names to places in `fields`. A buffer is a result, or an input that only backward has. */
 extern PyObject *option_names, *buffer_names;
 extern PyObject *field_names[FIELDS];

@@ -197,8 +197,8 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "rapt._native"
 
 PyMODINIT_FUNC PyInit__native(void) { /* NOLINT(bugprone-reserved-identifier): Python's name */
     PyObject *module = PyModule_Create(&definition);
-    if (!module || !errors_start(module) || !fields_start(module) ||
-        PyModule_AddStringConstant(module, "version", rapt_version()) != 0) {
+    if (!module || !errors_start(module) || !fields_start(module) || !axes_start(module) ||
+        !xla_start(module) || PyModule_AddStringConstant(module, "version", rapt_version()) != 0) {
         Py_XDECREF(module);
         return NULL;
     }

@@ -131,13 +131,15 @@ typedef struct call {
     rapt_context context;
     place where;
     bool has_workspace;
-    PyObject *k, *v;   /* borrowed; set when the call appends to them */
-    captures captured; /* last, since only a call with functions sets it */
+    PyObject *k, *v;    /* borrowed; set when the call appends to them */
+    PyObject *narrowed; /* a list of the copies of int64 indices, or null */
+    captures captured;  /* last, since only a call with functions sets it */
 } call;
 
 bool read_integer(const char *name, PyObject *value, int64_t *integer);
 /* `arguments` are q, k, v, a dict of buffers and a dict of options. In a call on tensors, a result
- * with token and head axes may be True, which is replaced by a new tensor. */
+ * with token and head axes may be True, which is replaced by a new tensor. Whether or not it
+ * succeeds, the caller releases `narrowed`. */
 bool problem_build(rapt_pass pass, PyObject *const *arguments, call *c);
 
 /* repeat.c. Both take q, k, v and a dict of options, for a forward call whose one result is `out`.
@@ -156,6 +158,12 @@ PyObject *call_run_built(rapt_pass pass, call *c);
 PyObject *call_run(rapt_pass pass, PyObject *const *arguments);
 PyObject *call_plan(rapt_pass pass, PyObject *const *arguments);
 void spare_workspace_free(void);
+void call_check_indices(call *c);
+
+/* axes.c and xla.c */
+
+bool axes_start(PyObject *module);
+bool xla_start(PyObject *module);
 
 /* store.c */
 

@@ -129,12 +129,33 @@ static bool bind_real(builder *b, const field *f, PyObject *value) {
 
 /* ---- Arrays ---- */
 
+static bool holds_indices(const field *f) {
+    if (f->kind == TENSOR) return f->detail == INT32;
+    return f->kind == WORDS &&
+           (f->detail == PER_SEQUENCE || f->detail == BOUNDS || f->detail == PAGE_ROWS);
+}
+
+/* Reads an int32 copy of an int64 array. A value that does not fit saturates, and so stays bad. */
+static bool read_narrowed(builder *b, int index) {
+    call *c = b->call;
+    if (!c->narrowed && !(c->narrowed = PyList_New(0))) return false;
+    PyObject *wide = PyObject_CallMethod(b->value[index], "clip", "ii", INT32_MIN, INT32_MAX);
+    if (!wide) return false;
+    PyObject *narrow = c->where.torch ? PyObject_CallMethod(wide, "int", NULL)
+                                      : PyObject_CallMethod(wide, "astype", "s", "int32");
+    bool kept = narrow && PyList_Append(c->narrowed, narrow) == 0;
+    Py_DECREF(wide);
+    Py_XDECREF(narrow);
+    return kept && array_read(narrow, fields[index].name, false, &c->where, &b->array[index]);
+}
+
 static bool read_array(builder *b, int index) {
     const field *f = &fields[index];
     array *a = &b->array[index];
     unsigned role = f->role[b->pass];
     bool written = role & WRITTEN || (role == CACHED && b->value[ARG_k_new]);
     if (!array_read(b->value[index], f->name, written, &b->call->where, a)) return false;
+    if (a->element == ELEMENT_I64 && holds_indices(f)) return read_narrowed(b, index);
     if ((index == ARG_k || index == ARG_v) && !array_as_rows(a, index == ARG_v)) return false;
     for (int n = 0; written && n < a->axes; n++) {
         if (a->shape[n] > 1 && a->stride[n] == 0 && array_count(a)) {
@@ -154,12 +175,6 @@ static bool bind_integer_seed(const char *name, PyObject *value, uint64_t *seed)
     if (overflow) *seed = PyLong_AsUnsignedLongLong(integer);
     Py_DECREF(integer);
     return !PyErr_Occurred() || fail(PyExc_ValueError, "%s does not fit 64 bits", name);
-}
-
-/* Whether a tensor has a row for each token and head, in the order that `heads_first` says. Any
- * other has its heads first, as PyTorch's masks do. */
-static bool has_rows(const field *f) {
-    return f->axes[0] == QUERY_ENTRIES || f->axes[0] == KEY_ENTRIES || f->axes[0] == NEW_ENTRIES;
 }
 
 static bool is_packed(const builder *b, rapt_axis entries) {
@@ -282,6 +297,8 @@ static bool bind_words(builder *b, int index) {
         return true; /* measure_pages has checked it */
     case SEED_WORD:
         return array_check_words(a, ELEMENT_I64, 1);
+    case ORIGIN_WORDS:
+        return array_check_words(a, ELEMENT_I32, 2);
     case FAULT_WORD:
         return array_check_words(a, ELEMENT_I32, 1);
     default:
@@ -358,7 +375,7 @@ static bool batch_axis(const builder *b, int index, int offsets, const rows *r, 
 static bool measure_pages(builder *b, const rows *k) {
     rapt_problem *p = &b->call->problem;
     const array *table = &b->array[ARG_page_table];
-    if (table->element != ELEMENT_I32) return array_fail_element(table, "int32");
+    if (table->element != ELEMENT_I32) return array_fail_element(table, "int32 or int64");
     if (table->axes != 2 || (!b->value[ARG_cache_index] && table->shape[0] != p->batch)) {
         return array_fail_shape(table, "have two axes, and a row for each sequence", 0, NULL);
     }

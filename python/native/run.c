@@ -65,9 +65,13 @@ static bool run_plan(const rapt_plan *plan, call *c) {
     return ran;
 }
 
-static cached_plan *plan_of(rapt_pass pass, call *c) {
-    /* On the CPU it costs no wait to look, so a bad index never passes in silence. */
+/* On the CPU it costs no wait to look, so a bad index never passes in silence. */
+void call_check_indices(call *c) {
     if (c->problem.device == RAPT_CPU && !c->problem.faults) c->problem.flags |= RAPT_CHECK_INDICES;
+}
+
+static cached_plan *plan_of(rapt_pass pass, call *c) {
+    call_check_indices(c);
     return plan_acquire(&c->problem, pass);
 }
 
@@ -80,12 +84,15 @@ PyObject *call_run_built(rapt_pass pass, call *c) {
 
 PyObject *call_run(rapt_pass pass, PyObject *const *arguments) {
     call c;
-    return problem_build(pass, arguments, &c) ? call_run_built(pass, &c) : NULL;
+    PyObject *kernels = problem_build(pass, arguments, &c) ? call_run_built(pass, &c) : NULL;
+    Py_XDECREF(c.narrowed);
+    return kernels;
 }
 
 PyObject *call_plan(rapt_pass pass, PyObject *const *arguments) {
     call c;
     cached_plan *p = problem_build(pass, arguments, &c) ? plan_of(pass, &c) : NULL;
+    Py_XDECREF(c.narrowed);
     if (!p) return NULL;
     PyObject *answer = Py_BuildValue("On", p->kernels, (Py_ssize_t)rapt_plan_workspace(p->plan));
     plan_release(p);

@@ -45,7 +45,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Import on first use the parts that need PyTorch."""
-    if name in ("compat", "distributed", "torch", "transformers"):
+    """Import on first use the parts that need PyTorch or JAX."""
+    if name in ("compat", "distributed", "jax", "torch", "transformers"):
         return importlib.import_module(f"rapt.{name}")
     raise AttributeError(f"module 'rapt' has no attribute {name!r}")

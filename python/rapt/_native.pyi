@@ -9,6 +9,10 @@ version: str
 fields: dict[str, tuple[str, str, str]]
 # The arguments that are neither q, k and v nor buffers.
 options: frozenset[str]
+# Each argument's axes, which rapt/_axes.py reads, and whether `heads_first` orders them.
+axes: dict[str, tuple[str, bool]]
+# A capsule with the handler of XLA's custom call.
+xla_handler: object
 
 class UnsupportedError(NotImplementedError): ...
 
@@ -19,6 +23,18 @@ def run(
 def plan(
     which: int, q: Any, k: Any, v: Any, buffers: dict[str, Any], options: dict[str, Any], /
 ) -> tuple[tuple[str, ...], int]: ...
+def xla_freeze(
+    which: int,
+    q: Any,
+    k: Any,
+    v: Any,
+    buffers: dict[str, Any],
+    options: dict[str, Any],
+    device: int,
+    names: tuple[str, ...],
+    /,
+) -> bytes: ...
+def xla_workspace_size(frozen: bytes, device_index: int, /) -> int: ...
 def merge(outs: Any, lses: Any, out: Any, lse: Any, /) -> None: ...
 def store(*arguments: Any) -> None: ...  # rapt.store's, all of them and in order
 def needs(

@@ -91,7 +91,8 @@ typedef enum rapt_words {
     PAGE_ROWS,
     FAULT_WORD,
     SEED_WORD,
-    STATE_WORDS, /* a seed and an offset */
+    STATE_WORDS,  /* a seed and an offset */
+    ORIGIN_WORDS, /* a sequence and a head */
 } rapt_words;
 
 #endif

@@ -57,6 +57,10 @@ RAPT_INLINE rapt_dropout rapt_dropout_of(const rapt_problem *p, int batch, int h
     uint64_t offset = rapt_dropout_offset(p);
     rapt_words name = {{(uint32_t)offset, (uint32_t)(offset >> 32),
                         (uint32_t)(p->first_batch + batch), (uint32_t)(p->first_head + head)}};
+    if (p->shard_origin) {
+        name.word[2] += (uint32_t)p->shard_origin[0];
+        name.word[3] += (uint32_t)p->shard_origin[1];
+    }
     rapt_dropout dropout = {rapt_philox(name, (uint32_t)seed, (uint32_t)(seed >> 32), 10),
                             rapt_dropout_threshold(p)};
     return dropout;

@@ -26,7 +26,7 @@ MEANINGFUL = (
     *("scale", "softcap", "bias", "alibi_slopes", "sinks", "qv"),
     *("score_mod", "mask_mod", "captured"),  # the first two as functions.Written
     *("q_descale", "k_descale", "v_descale", "k_token_descale", "v_token_descale"),
-    *("dropout", "seed", "offset", "first_batch", "first_head"),
+    *("dropout", "seed", "offset", "first_batch", "first_head", "shard_origin"),
     *("page_table", "cache_index", "k_new", "v_new", "new_offsets", "new_lengths"),
     *("rotary_cos", "rotary_sin", "rotary_positions", "rotary_interleaved", "rotary_fixed_query"),
 )
@@ -273,13 +273,14 @@ class Problem:
     def dropout_keeps(self):
         o, queries, keys = self.o, self.queries, self.keys
         kept = np.zeros((self.batch, self.heads, queries.longest, keys.longest), bool)
+        origin = (0, 0) if o.shard_origin is None else o.shard_origin.tolist()
         for b in range(self.batch):
             kept[b] = oracle_dropout.keeps(
                 o.dropout,
                 int(o.seed),
                 0 if o.offset is None else int(o.offset),
-                (o.first_batch or 0) + b,
-                (o.first_head or 0) + np.arange(self.heads),
+                (o.first_batch or 0) + origin[0] + b,
+                (o.first_head or 0) + origin[1] + np.arange(self.heads),
                 queries.position[b] + np.arange(queries.longest),
                 keys.position[b] + np.arange(keys.longest),
             )

@@ -44,7 +44,7 @@ BAD_ARGUMENTS = [
     ({"bias": np.zeros(13, np.float32)}, TypeError, "bias is a NumPy array, but q is a tensor"),
     ({"mask": torch.zeros(13)}, ValueError, "mask is fp32"),
     ({"block_size": 4}, ValueError, "block_mask and block_size must be given together"),
-    ({"k_lengths": LENGTHS.long()}, TypeError, "k_lengths has type torch.int64; it must be int32"),
+    ({"k_lengths": LENGTHS.short()}, TypeError, "k_lengths has type torch.int16; it must be int32"),
     ({"k_lengths": LENGTHS[:1]}, ValueError, r"k_lengths has shape \(1\); it must be \(2\)"),
     ({"k_lengths": [3, 4]}, TypeError, "k_lengths must be a PyTorch tensor or a NumPy array"),
     ({"k_lengths": LENGTHS.repeat(2)[::2]}, ValueError, "k_lengths must be contiguous"),

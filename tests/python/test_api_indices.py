@@ -105,3 +105,24 @@ def test_what_is_refused_is_what_faults_reports():
         else:
             assert not faults.item(), arguments
     assert 100 < refusals < 500
+
+
+@pytest.mark.parametrize("run", [rapt.attention, through_the_operator])
+def test_int64_indices_mean_the_same_and_never_wrap(run):
+    def widened(x):
+        return x.long() if x.dtype == torch.int32 else x
+
+    arguments = appending(paged=True)
+    wide = {name: widened(x) for name, x in arguments.items()}
+    assert torch.equal(run(**wide), run(**arguments))
+    with pytest.raises(ValueError, match=r"k_lengths\[1\] is 2147483647"):
+        run(**wide | {"k_lengths": torch.tensor([5, 2**32 + 9])})
+
+
+def test_int64_offsets_train_and_serve_numpy():
+    x, offsets = torch.randn(9, 2, 8, requires_grad=True), torch.tensor([0, 4, 9])
+    outs = [rapt.attention(x, x, x, q_offsets=o, k_offsets=o) for o in (offsets, offsets.int())]
+    assert torch.equal(*(torch.autograd.grad(out.square().sum(), x)[0] for out in outs))
+    arrays = {"q_offsets": offsets.numpy(), "k_offsets": offsets.numpy()}
+    out = rapt.attention(*[x.detach().numpy()] * 3, **arrays)
+    torch.testing.assert_close(torch.from_numpy(out), outs[1].detach())

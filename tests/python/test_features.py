@@ -124,6 +124,7 @@ PROBES = {
     "dropout_seed_at": Probe("dropout", {"seed": int64(2)}, DROPOUT),
     "dropout_offset_at": Probe("dropout", {"offset": int64(2)}, DROPOUT),
     "first_batch": Probe("dropout", {"first_batch": 1}, DROPOUT),
+    "shard_origin": Probe("dropout", {"shard_origin": int32(3, 1)}, DROPOUT),
     "first_head": Probe("dropout", {"first_head": 1}, DROPOUT),
     "page_table page_table_stride page_size page_count": Probe("page_table", PAGES),
     "shared_prefix": Probe("page_table shared_prefix", {"shared_prefix": 16}, ALIKE, hint=True),
