@@ -201,6 +201,7 @@ static rapt_status want_scope(kernel_list *list, const rapt_build *build, const 
     if (!is_kind(r)) RAPT_TRY(want_problem(list, build, &problem, pass, settings));
     if (r->scope == SCOPE_KERNEL) return RAPT_OK;
 
+    settings.packed = true;
     /* A kind of prefill brings no kernels for decoding, nor the other way round. */
     bool one_side = is_kind(r) && pass == RAPT_FORWARD && (decodes || !*r->settings);
     RAPT_TRY(want_every_size(list, build, problem, pass, settings,

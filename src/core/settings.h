@@ -17,6 +17,7 @@ typedef struct rapt_settings {
         int value;
         bool taken;
     } numbers[RAPT_MAX_SETTINGS];
+    bool packed;                 /* choose only among the kernels that a pack is sure to hold */
     struct rapt_settings *asked; /* for the tuner: gets each name asked for, and its value */
 } rapt_settings;
 

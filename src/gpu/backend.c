@@ -93,13 +93,18 @@ static rapt_status fill_plan(rapt_plan *plan, rapt_settings *settings, gpu_plan 
 }
 
 static rapt_status create_plan(rapt_plan *plan, rapt_settings *settings) {
-    gpu_plan *state = plan->state = malloc(sizeof *state);
+    gpu_plan *state = plan->state = calloc(1, sizeof *state);
     if (!state) return rapt_fail(RAPT_OUT_OF_MEMORY, "no memory for a plan");
     char message[RAPT_MESSAGE_BYTES];
     rapt_message_save(message);
-    rapt_status status = rapt_message_restore(message, fill_plan(plan, settings, state));
+    rapt_status status = fill_plan(plan, settings, state);
+    if (status == RAPT_NO_COMPILER && rapt_selection_is_optional(&state->selection, settings)) {
+        rapt_log_event("no pack holds %s, so slower kernels are used", plan->kernels);
+        settings->packed = true;
+        status = fill_plan(plan, settings, state);
+    }
     if (status != RAPT_OK) free(state);
-    return status;
+    return rapt_message_restore(message, status);
 }
 
 /* Kernels stay loaded: a captured graph may still launch them. */

@@ -8,8 +8,8 @@
 #include <stdio.h>
 #include <string.h>
 
-const rapt_family *const rapt_families[] = {&rapt_decode_family, &rapt_hopper_family,
-                                            &rapt_portable_family, NULL};
+const rapt_family *const rapt_families[] = {&rapt_brief_family, &rapt_decode_family,
+                                            &rapt_hopper_family, &rapt_portable_family, NULL};
 
 /* What runs the pass for a family, or null. */
 static const rapt_family *runner(const rapt_family *family, rapt_pass pass) {
@@ -64,10 +64,12 @@ static rapt_status named_family(const rapt_choice *choice, const rapt_problem *p
 
 /* The first that can run the problem and does not defer, or else the last that can. */
 static rapt_status best_family(const rapt_family *const *candidates, const rapt_choice *choice,
-                               const rapt_problem *problem, const rapt_family **found) {
+                               const rapt_problem *problem, bool takes_optional,
+                               const rapt_family **found) {
     char reasons[1024] = "";
     for (const rapt_family *const *at = candidates; *at; at++) {
         const rapt_family *family = *at;
+        if (family->optional && !takes_optional) continue;
         char refusal[RAPT_REASON_BYTES];
         if (rapt_family_refuses(family, &choice->target, problem, choice->pass, refusal)) {
             rapt_append(reasons, sizeof reasons, "; ", family->name);
@@ -100,7 +102,7 @@ static rapt_status select_rest(const rapt_problem *problem, rapt_selection *s) {
     if (!s->family->leaves || !s->family->leaves(&s->main, problem, NULL, &rest)) return RAPT_OK;
     const rapt_family *const *own = rapt_families;
     while (*own != s->family) own++;
-    RAPT_TRY(best_family(own + 1, &s->rest, &rest, &s->rest_family));
+    RAPT_TRY(best_family(own + 1, &s->rest, &rest, false, &s->rest_family));
     return s->rest_family->choose(&rest, &(rapt_settings){0}, &s->rest);
 }
 
@@ -122,6 +124,11 @@ static rapt_status select_prefix(const rapt_problem *prefix, bool named, rapt_se
                      s->prefix.target.arch);
 }
 
+/* Numbers that name no family are meant for the usual ones. */
+static bool takes_optional(rapt_settings *settings) {
+    return !settings->packed && settings->count == (rapt_setting(settings, "tuned", -1) != -1);
+}
+
 static rapt_status select_with(const rapt_target *target, const rapt_problem *problem,
                                rapt_pass pass, rapt_settings *settings, rapt_selection *s) {
     memset(s, 0, sizeof *s);
@@ -141,7 +148,8 @@ static rapt_status select_with(const rapt_target *target, const rapt_problem *pr
         seen = split.own;
     }
     RAPT_TRY(settings->family[0] ? named_family(&s->main, &seen, settings->family, &s->family)
-                                 : best_family(rapt_families, &s->main, &seen, &s->family));
+                                 : best_family(rapt_families, &s->main, &seen,
+                                               takes_optional(settings), &s->family));
     /* Sizes are upper bounds, so a plan with no work for the family never has any. */
     if (rapt_side_needs_family(problem)) {
         RAPT_TRY(s->family->choose(&seen, settings, &s->main));
@@ -207,6 +215,10 @@ rapt_status rapt_select(const rapt_target *target, const rapt_problem *problem, 
     unsplit.splits = 0;
     *settings = untaken;
     return select_best(target, &unsplit, pass, settings, s);
+}
+
+bool rapt_selection_is_optional(const rapt_selection *selection, const rapt_settings *settings) {
+    return selection->family && selection->family->optional && !settings->family[0];
 }
 
 int rapt_selection_variants(const rapt_selection *selection,

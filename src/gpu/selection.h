@@ -33,6 +33,9 @@ bool rapt_family_refuses(const rapt_family *family, const rapt_target *target,
 rapt_status rapt_select(const rapt_target *target, const rapt_problem *problem, rapt_pass pass,
                         rapt_settings *settings, rapt_selection *selection);
 
+/* Whether the family is an optional one that the settings did not ask for. */
+bool rapt_selection_is_optional(const rapt_selection *selection, const rapt_settings *settings);
+
 /* The slots in use, of each choice in turn. Returns how many. */
 int rapt_selection_variants(const rapt_selection *selection,
                             const rapt_variant *variants[RAPT_MAX_SELECTED]);

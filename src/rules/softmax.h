@@ -49,8 +49,7 @@ RAPT_INLINE void rapt_save_row(const rapt_problem *p, int batch, int token, int 
     }
 }
 
-/* An empty row comes back with a reference of +inf, which makes each of its probabilities 0. */
-RAPT_INLINE rapt_row_stats rapt_saved_row(const rapt_problem *p, int batch, int token, int head) {
+RAPT_INLINE rapt_row_stats rapt_stored_row(const rapt_problem *p, int batch, int token, int head) {
     rapt_row_stats stats = {0.0f, 0.0f};
     if (p->stats.type) {
         const float *pair =
@@ -61,8 +60,17 @@ RAPT_INLINE rapt_row_stats rapt_saved_row(const rapt_problem *p, int batch, int 
         stats.reference =
             ((const float *)p->lse.data)[rapt_row_offset(&p->lse, batch, token, head)];
     }
+    return stats;
+}
+
+/* An empty row gets a reference of +inf, which makes each of its probabilities 0. */
+RAPT_INLINE rapt_row_stats rapt_usable_row(rapt_row_stats stats) {
     if (stats.reference == -RAPT_INFINITY) stats.reference = RAPT_INFINITY;
     return stats;
+}
+
+RAPT_INLINE rapt_row_stats rapt_saved_row(const rapt_problem *p, int batch, int token, int head) {
+    return rapt_usable_row(rapt_stored_row(p, batch, token, head));
 }
 
 /* The cap at 1 matters when a huge score is recomputed one last place higher than in forward. */

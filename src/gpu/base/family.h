@@ -23,6 +23,9 @@ typedef struct rapt_choice {
 
 typedef struct rapt_family {
     const char *name;
+    /* Its variants follow the lengths too closely for a pack to hold them all. A later family must
+     * be able to run whatever it can, and does when there is no compiler. */
+    bool optional;
     /* The features that it takes; none if it lacks the pass on the target. */
     rapt_features (*takes)(const rapt_target *target, rapt_pass pass);
     /* Optional: null, or why it cannot run a problem although it takes all its features. */
@@ -50,6 +53,7 @@ typedef struct rapt_family {
 /* In order of preference, ending with null. */
 extern const rapt_family *const rapt_families[];
 
+extern const rapt_family rapt_brief_family;
 extern const rapt_family rapt_decode_family;
 extern const rapt_family rapt_hopper_family;
 extern const rapt_family rapt_portable_family;

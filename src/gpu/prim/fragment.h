@@ -97,6 +97,20 @@ RAPT_INLINE void rapt_add_sum(float *to, rapt_sum *sum) {
     }
 }
 
+/* Overwrites what rapt_add_sum would add to. */
+RAPT_INLINE void rapt_put_sum(float *to, rapt_sum *sum) {
+    RAPT_EACH (run, RAPT_LANE_SUMS / 4) {
+        rapt_bytes16 four;
+        RAPT_EACH (i, 4) four.word[i] = rapt_float_bits(*rapt_register(sum, run * 4 + i));
+#ifdef RAPT_HAS_WIDE_ATOMICS
+        ((rapt_bytes16 *)to)[run * RAPT_LANES + rapt_lane()] = four;
+#else
+        RAPT_EACH (i, 4)
+            to[(run * 4 + i) * RAPT_LANES + rapt_lane()] = rapt_bits_float(four.word[i]);
+#endif
+    }
+}
+
 RAPT_INLINE rapt_sum rapt_added_sum(const float *from) {
     rapt_sum sum;
     RAPT_EACH (run, RAPT_LANE_SUMS / 4) {

@@ -53,6 +53,11 @@ RAPT_INLINE rapt_operand rapt_sum_as_a(int type, const rapt_sum *sum) {
     return a;
 }
 
+/* A left operand lies as a sum does: half c % 2 of this word is its element at[r][c]. */
+RAPT_INLINE uint32_t rapt_a_word(const rapt_operand *a, int r, int c) {
+    return a->word[r + (c & 2)];
+}
+
 RAPT_INLINE void rapt_multiply(int type, rapt_sum *sum, const rapt_operand *a,
                                const rapt_operand *b) {
     rapt_mma_m16n8k16(type, sum->at[0], sum->at[1], a->word, b->word);

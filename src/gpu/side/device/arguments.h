@@ -3,6 +3,7 @@
 #define RAPT_KERNELS_COMMON_SIDE_ARGUMENTS_H
 
 #include "rules/captured.h"
+#include "rules/number.h"
 
 #define RAPT_SIDE_THREADS 256
 #define RAPT_SIDE_SHARED_BYTES (RAPT_SIDE_THREADS * 4)
@@ -49,6 +50,14 @@ typedef struct rapt_merge_arguments {
     rapt_merge_problem problem;
     int row_threads; /* a power of two */
 } rapt_merge_arguments;
+
+/* Whether each 8 elements of a row can move as one piece, or two for fp32. */
+RAPT_INLINE bool rapt_is_wide(const rapt_tensor *t, int dim) {
+    int size = rapt_type_size(t->type);
+    uint64_t strides = (uint64_t)(t->stride[0] | t->stride[1] | t->stride[2]) * size;
+    return t->stride[RAPT_LAST_AXIS] == 1 && dim % 8 == 0 &&
+           ((uint64_t)t->data | strides) % (size == 1 ? 8 : 16) == 0;
+}
 
 /* The length of a tensor's batch axis. */
 RAPT_INLINE int rapt_entries(const rapt_problem *p, const rapt_sequences *s) {

@@ -7,6 +7,7 @@
 #define RAPT_PORTABLE_SHAPE_H
 
 #include "gpu/prim/tile.h"
+#include "gpu/side/device/arguments.h"
 #include "gpu/side/device/tile_map.h"
 #include "rules/number.h"
 #include "rules/sequence.h"
@@ -117,14 +118,6 @@ RAPT_INLINE rapt_portable_map rapt_portable_map_of(rapt_portable_shape s) {
     map.parked = rapt_take(&end, 128);
     map.bytes = end;
     return map;
-}
-
-/* Whether each 8 elements of a row can move as one piece, or two for fp32. */
-RAPT_INLINE bool rapt_is_wide(const rapt_tensor *t, int dim) {
-    int size = rapt_type_size(t->type);
-    uint64_t strides = (uint64_t)(t->stride[0] | t->stride[1] | t->stride[2]) * size;
-    return t->stride[RAPT_LAST_AXIS] == 1 && dim % 8 == 0 &&
-           ((uint64_t)t->data | strides) % (size == 1 ? 8 : 16) == 0;
 }
 
 /* Whether each sequence is a whole batch entry and no head has a value of its own. Then a block

@@ -1,0 +1,130 @@
+/* A warp's scores for one tile of keys, the same in both passes, and the bias that it keeps. */
+#ifndef RAPT_BRIEF_SCORES_H
+#define RAPT_BRIEF_SCORES_H
+
+/* This fuses the scale with the bias. Without a cap, it leaves nothing to the caller. */
+#define RAPT_HOOK_THRIFTY (BIAS_TYPE && !SOFTCAP)
+
+#include "gpu/families/brief/device/tiles.h"
+#include "rules/hook.h"
+#include "rules/softmax.h"
+
+/* Where a warp's scores start. `step` numbers their bias in shared memory. */
+typedef struct corner {
+    int batch, head, query, key, step;
+} corner;
+
+RAPT_INLINE rapt_tile bias_tile(int step, int low) {
+    rapt_brief_map map = shared_map();
+    return rapt_tile_of(map.bias + step * map.bias_step + low * map.score_tile, TILE_KEYS);
+}
+
+/* Copies the warp's own rows of the bias, which may have any strides and alignment. */
+RAPT_INLINE void keep_bias(const rapt_problem *p, corner at) {
+    int queries = (int)p->len_q - at.query;
+    rapt_warp_barrier();
+    RAPT_EACH (pass, rapt_ceil_div(TILE_KEYS, RAPT_LANES)) {
+        int column = pass * RAPT_LANES + rapt_lane();
+        if (column >= TILE_KEYS) continue;
+        int rows = at.key + column < p->len_k ? queries : 0;
+        int64_t offset = rapt_offset(&p->bias, at.batch, at.query, at.head, at.key + column);
+        uint32_t bits[16];
+        RAPT_EACH (row, 16) {
+            bits[row] = row >= rows             ? 0
+                        : BIAS_TYPE == RAPT_F32 ? ((const uint32_t *)p->bias.data)[offset]
+                                                : ((const uint16_t *)p->bias.data)[offset];
+            offset += p->bias.stride[RAPT_TOKEN_AXIS];
+        }
+        RAPT_EACH (row, 16) {
+            RAPT_EACH (low, rapt_type_size(BIAS_TYPE) / 2) {
+                int to = rapt_tile_near(bias_tile(at.step, low), 16 * own_warp() + (row & 8), 0,
+                                        row & 7, column);
+                *(uint16_t *)rapt_shared(to) =
+                    (uint16_t)(bits[row] >> (BIAS_TYPE == RAPT_F32 && !low ? 16 : 0));
+            }
+        }
+    }
+    rapt_warp_barrier();
+}
+
+RAPT_INLINE rapt_sum kept_bias(int step, int block) {
+    rapt_sum bias = rapt_zero_sum();
+    if (!BIAS_TYPE) return bias;
+    rapt_operand high = rapt_load_a(bias_tile(step, 0), 16 * own_warp(), 16 * block), low = high;
+    if (BIAS_TYPE == RAPT_F32) low = rapt_load_a(bias_tile(step, 1), 16 * own_warp(), 16 * block);
+    RAPT_EACH (r, RAPT_LANE_ROWS) {
+        RAPT_EACH (c, RAPT_LANE_COLUMNS) {
+            uint32_t upper = rapt_a_word(&high, r, c), lower = rapt_a_word(&low, r, c);
+            uint32_t joined =
+                c % 2 ? (upper & 0xffff0000U) | lower >> 16 : upper << 16 | (lower & 0xffffU);
+            bias.at[r][c] = BIAS_TYPE == RAPT_F32 ? rapt_bits_float(joined)
+                                                  : rapt_unpack(BIAS_TYPE, upper, c % 2);
+        }
+    }
+    return bias;
+}
+
+/* The band, and what a warp's rows see of it. In backward, rows past the end see nothing. */
+typedef struct sight {
+    rapt_band band;
+    rapt_interval all;
+    int first[RAPT_LANE_ROWS];
+    uint32_t count[RAPT_LANE_ROWS];
+} sight;
+
+RAPT_INLINE sight sight_of(const rapt_problem *p, int query) {
+    rapt_span queries = {0, (int)p->len_q, (int)p->queries.position};
+    rapt_span keys = {0, (int)p->len_k, (int)p->keys.position};
+    sight seen;
+    seen.band = rapt_band_of(p, queries, keys);
+    seen.band.chunk = 0;
+    rapt_interval every = {0, keys.length};
+    seen.all = BANDED ? rapt_band_all(&seen.band, query, 16) : every;
+    if (BACKWARD && query + 16 > queries.length) seen.all.end = 0;
+    RAPT_EACH (r, RAPT_LANE_ROWS) {
+        rapt_interval shown = BANDED ? rapt_band_row(&seen.band, query + rapt_row(r)) : every;
+        bool real = !BACKWARD || query + rapt_row(r) < queries.length;
+        seen.first[r] = shown.begin - rapt_lane_column();
+        seen.count[r] = real ? (uint32_t)rapt_max(shown.end - shown.begin, 0) : 0;
+    }
+    return seen;
+}
+
+/* Makes `count` blocks of the tile's scores, from `first` on. `derivatives` may be null. */
+RAPT_INLINE void make_scores(const rapt_problem *p, const sight *seen, corner at,
+                             const rapt_operand *q, rapt_tile k, int first, int count, rapt_sum *s,
+                             rapt_sum *derivatives) {
+    const rapt_scoring how = {p,        RAPT_DEFINED_STEPS, p->scale, 0.0f,
+                              at.batch, seen->band.shift,   false,    seen->band.origin};
+    rapt_hook_row rows[RAPT_LANE_ROWS];
+    RAPT_EACH (r, RAPT_LANE_ROWS)
+        rows[r] = rapt_hook_row_of(&how, at.head, at.query + rapt_row(r), rapt_lane_column());
+    RAPT_EACH (i, count) s[i] = dots(q, k, 16 * (first + i));
+    RAPT_EACH (i, count) {
+        rapt_sum bias = kept_bias(at.step, first + i);
+        RAPT_EACH (r, RAPT_LANE_ROWS) {
+            RAPT_EACH (c, RAPT_LANE_COLUMNS) {
+                rapt_score made =
+                    rapt_hook(&how, &rows[r], at.key, 16 * (first + i) + rapt_column_step(c),
+                              s[i].at[r][c], 0.0f, bias.at[r][c]);
+                s[i].at[r][c] = made.value;
+                if (derivatives) derivatives[i].at[r][c] = made.derivative;
+            }
+        }
+    }
+}
+
+/* Sets to -inf what the band hides, of `count` blocks that start at `key`. */
+RAPT_INLINE void hide_scores(const sight *seen, int key, int count, rapt_sum *s) {
+    if (rapt_interval_covers(seen->all, key, 16 * count)) return;
+    RAPT_EACH (i, count) {
+        RAPT_EACH (r, RAPT_LANE_ROWS) {
+            RAPT_EACH (c, RAPT_LANE_COLUMNS) {
+                int column = key - seen->first[r] + 16 * i + rapt_column_step(c);
+                if ((uint32_t)column >= seen->count[r]) s[i].at[r][c] = -RAPT_INFINITY;
+            }
+        }
+    }
+}
+
+#endif
