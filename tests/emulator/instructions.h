@@ -192,14 +192,44 @@ RAPT_INLINE void rapt_mma_m16n8k16(int type, float upper[2], float lower[2], con
     }
 }
 #else
-RAPT_INLINE void rapt_matrix_16x16x16(int type, float *c, const uint32_t *a, const uint32_t *b) {
+#include "emulator/matrix.h"
+
 #if defined(RAPT_LAYOUT_MFMA)
-    emu_multiply(EMU_MFMA, type == RAPT_BF16, c, a, b);
+#define EMU_LAYOUT EMU_MFMA
 #elif defined(RAPT_LAYOUT_WMMA11)
-    emu_multiply(EMU_WMMA11, type == RAPT_BF16, c, a, b);
+#define EMU_LAYOUT EMU_WMMA11
 #else
-    emu_multiply(EMU_WMMA12, type == RAPT_BF16, c, a, b);
+#define EMU_LAYOUT EMU_WMMA12
 #endif
+
+#define RAPT_MATRIX_FP8 (!emu_unit.has_fp8 ? 0 : emu_unit.fnuz ? RAPT_E4M3_FNUZ : RAPT_E4M3)
+#define RAPT_HAS_WIDE_MATRIX emu_unit.wide
+#define RAPT_MATRIX_FLUSHES emu_unit.flushes
+
+RAPT_INLINE void rapt_matrix_16x16x16(int type, float *c, const uint32_t *a, const uint32_t *b) {
+    emu_multiply(EMU_LAYOUT, type == RAPT_BF16, c, a, b);
+}
+
+RAPT_INLINE void rapt_matrix_fp32(float *c, float a, float b) {
+    emu_multiply_runs(EMU_LAYOUT, EMU_SINGLE, 1, c, &a, &b);
+}
+
+RAPT_INLINE void rapt_matrix_fp8(float *c, const uint32_t *a, const uint32_t *b) {
+    emu_multiply_runs(EMU_LAYOUT, emu_unit.fnuz ? EMU_FNUZ : EMU_OCP, 8, c, a, b);
+}
+
+RAPT_INLINE void rapt_matrix_wide(int type, float *c, const uint32_t *a, const uint32_t *b) {
+    emu_number number = type == RAPT_E4M3 ? EMU_OCP : type == RAPT_F16 ? EMU_HALF : EMU_BRAIN;
+    emu_multiply_runs(EMU_LAYOUT, number, number == EMU_OCP ? 32 : 8, c, a, b);
+}
+
+RAPT_INLINE uint32_t rapt_pack_fp8(const float x[4]) {
+    uint32_t word = 0;
+    for (int i = 0; i < 4; i++) {
+        bool overflows = rapt_abs(x[i]) > (emu_unit.fnuz ? 240.0f : 448.0f);
+        word |= rapt_encode(RAPT_MATRIX_FP8, overflows ? __builtin_nanf("") : x[i]) << 8 * i;
+    }
+    return word;
 }
 #endif
 

@@ -1,6 +1,7 @@
 #include "emulator/module.h"
 #include "emulator/compiler.h"
 #include "emulator/grid.h"
+#include "emulator/matrix.h"
 
 #include <pthread.h>
 #include <stdio.h>
@@ -62,6 +63,7 @@ const char *emu_start(emu_module *m, unsigned blocks, unsigned threads, unsigned
                          .watched = emu_is_watched(&m->variant),
                          .argument = argument};
     pthread_mutex_lock(&lock);
+    emu_unit = emu_unit_of(m->variant.arch);
     const char *failure = emu_run(&launch);
     if (!failure) failure = log_first_run(m);
     pthread_mutex_unlock(&lock);

@@ -20,6 +20,29 @@
 #error "Rapt needs an AMD GPU with matrix instructions: gfx90a or later, gfx11 or gfx12"
 #endif
 
+/* fragment_steps.h describes the first two. The same builtins read fp8 in each card's format. */
+#if defined(__gfx942__)
+#define RAPT_MATRIX_FP8 RAPT_E4M3_FNUZ
+#elif defined(__gfx950__) || defined(__GFX12__)
+#define RAPT_MATRIX_FP8 RAPT_E4M3
+#else
+#define RAPT_MATRIX_FP8 0
+#define RAPT_LACKS_FP8
+#endif
+
+#ifdef __gfx950__
+#define RAPT_HAS_WIDE_MATRIX 1
+#else
+#define RAPT_HAS_WIDE_MATRIX 0
+#endif
+
+/* Whether the 16-bit matrix instructions take subnormal numbers for zeros. */
+#ifdef __gfx90a__
+#define RAPT_MATRIX_FLUSHES 1
+#else
+#define RAPT_MATRIX_FLUSHES 0
+#endif
+
 #define RAPT_UNROLL _Pragma("unroll")
 #define RAPT_UNROLL_BY_4 _Pragma("unroll 4")
 #define RAPT_NO_UNROLL _Pragma("nounroll")
@@ -198,25 +221,100 @@ enum { RAPT_MATRIX_INPUTS = 16, RAPT_MATRIX_SUMS = 8 };
 enum { RAPT_MATRIX_INPUTS = 8, RAPT_MATRIX_SUMS = 8 };
 #endif
 
-/* c += a b, in the instruction's own register layouts. */
-RAPT_INLINE void rapt_matrix_16x16x16(int type, float *c, const uint32_t *a, const uint32_t *b) {
-    RAPT_VECTOR_TYPE(halves, _Float16, RAPT_MATRIX_INPUTS);
-    RAPT_VECTOR_TYPE(shorts, short, RAPT_MATRIX_INPUTS);
-    RAPT_VECTOR_TYPE(floats, float, RAPT_MATRIX_SUMS);
-    shorts left, right;
-    floats sum;
-    __builtin_memcpy(&left, a, sizeof left);
-    __builtin_memcpy(&right, b, sizeof right);
+RAPT_VECTOR_TYPE(rapt_matrix_sums, float, RAPT_MATRIX_SUMS);
+
+RAPT_INLINE rapt_matrix_sums rapt_gather_sums(const float *c) {
+    rapt_matrix_sums sum;
     RAPT_UNROLL
     for (int i = 0; i < RAPT_MATRIX_SUMS; i++) sum[i] = c[i];
-    sum = type == RAPT_F16 ? RAPT_MATRIX_F16((halves)left, (halves)right, sum)
-                           : RAPT_MATRIX_BF16(left, right, sum);
+    return sum;
+}
+
+RAPT_INLINE void rapt_scatter_sums(float *c, rapt_matrix_sums sum) {
 #ifndef RAPT_LAYOUT_MFMA
     /* Or clang sinks the product to its first use, and spills all that it has loaded for it. */
     __asm__ volatile("" : "+v"(sum));
 #endif
     RAPT_UNROLL
     for (int i = 0; i < RAPT_MATRIX_SUMS; i++) c[i] = sum[i];
+}
+
+/* Each of these is c += a b, in the instruction's own register layouts. Where a card lacks the
+ * instruction, no kernel reaches the call. */
+
+RAPT_INLINE void rapt_matrix_16x16x16(int type, float *c, const uint32_t *a, const uint32_t *b) {
+    RAPT_VECTOR_TYPE(halves, _Float16, RAPT_MATRIX_INPUTS);
+    RAPT_VECTOR_TYPE(shorts, short, RAPT_MATRIX_INPUTS);
+    shorts left, right;
+    __builtin_memcpy(&left, a, sizeof left);
+    __builtin_memcpy(&right, b, sizeof right);
+    rapt_matrix_sums sum = rapt_gather_sums(c);
+    rapt_scatter_sums(c, type == RAPT_F16 ? RAPT_MATRIX_F16((halves)left, (halves)right, sum)
+                                          : RAPT_MATRIX_BF16(left, right, sum));
+}
+
+/* One number from each lane. */
+RAPT_INLINE void rapt_matrix_fp32(float *c, float a, float b) {
+#ifdef RAPT_LAYOUT_MFMA
+    rapt_scatter_sums(c, __builtin_amdgcn_mfma_f32_16x16x4f32(a, b, rapt_gather_sums(c), 0, 0, 0));
+#else
+    __builtin_trap();
+#endif
+}
+
+/* Two words from each lane. */
+RAPT_INLINE void rapt_matrix_fp8(float *c, const uint32_t *a, const uint32_t *b) {
+#if defined(RAPT_LACKS_FP8)
+    __builtin_trap();
+#elif defined(RAPT_LAYOUT_MFMA)
+    long left, right;
+    __builtin_memcpy(&left, a, sizeof left);
+    __builtin_memcpy(&right, b, sizeof right);
+    rapt_scatter_sums(
+        c, __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(left, right, rapt_gather_sums(c), 0, 0, 0));
+#else
+    RAPT_VECTOR_TYPE(words, int, 2);
+    words left = {(int)a[0], (int)a[1]}, right = {(int)b[0], (int)b[1]};
+    rapt_scatter_sums(
+        c, __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(left, right, rapt_gather_sums(c)));
+#endif
+}
+
+/* Four words from each lane, or eight of fp8. */
+RAPT_INLINE void rapt_matrix_wide(int type, float *c, const uint32_t *a, const uint32_t *b) {
+#if RAPT_HAS_WIDE_MATRIX
+    RAPT_VECTOR_TYPE(words, int, 8);
+    RAPT_VECTOR_TYPE(halves, _Float16, 8);
+    RAPT_VECTOR_TYPE(brains, __bf16, 8);
+    rapt_matrix_sums sum = rapt_gather_sums(c);
+    if (type == RAPT_E4M3) {
+        words left, right;
+        __builtin_memcpy(&left, a, sizeof left);
+        __builtin_memcpy(&right, b, sizeof right);
+        /* Format 0 is e4m3, and constant zeros for the scales give the form that has none. */
+        sum = __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(left, right, sum, 0, 0, 0, 0, 0, 0);
+    } else {
+        halves left, right;
+        __builtin_memcpy(&left, a, sizeof left);
+        __builtin_memcpy(&right, b, sizeof right);
+        sum = type == RAPT_F16 ? __builtin_amdgcn_mfma_f32_16x16x32_f16(left, right, sum, 0, 0, 0)
+                               : __builtin_amdgcn_mfma_f32_16x16x32_bf16(
+                                     (brains)left, (brains)right, sum, 0, 0, 0);
+    }
+    rapt_scatter_sums(c, sum);
+#else
+    __builtin_trap();
+#endif
+}
+
+/* Four numbers rounded to RAPT_MATRIX_FP8, the first in the lowest byte. Overflow gives NaN. */
+RAPT_INLINE uint32_t rapt_pack_fp8(const float x[4]) {
+#ifdef RAPT_LACKS_FP8
+    __builtin_trap();
+#else
+    int low = __builtin_amdgcn_cvt_pk_fp8_f32(x[0], x[1], 0, false);
+    return (uint32_t)__builtin_amdgcn_cvt_pk_fp8_f32(x[2], x[3], low, true);
+#endif
 }
 
 #endif

@@ -77,9 +77,18 @@ RAPT_INLINE rapt_operand rapt_sum_as_a(int type, const rapt_sum *sum) {
     return a;
 }
 
+/* A flush would lose every fp16 number under 6.1e-5: faint weights, and most of a small gradient.
+ * In fp32 they are all normal. bf16's subnormals are as small as fp32's, and do not matter. */
 RAPT_INLINE void rapt_multiply(int type, rapt_sum *sum, const rapt_operand *a,
                                const rapt_operand *b) {
-    rapt_matrix_16x16x16(type, sum->at[0], b->word, a->word);
+    if (!RAPT_MATRIX_FLUSHES || type != RAPT_F16) {
+        rapt_matrix_16x16x16(type, sum->at[0], b->word, a->word);
+        return;
+    }
+    RAPT_EACH (e, 2 * RAPT_OPERAND_WORDS) {
+        rapt_matrix_fp32(sum->at[0], rapt_unpack(type, b->word[e / 2], e % 2),
+                         rapt_unpack(type, a->word[e / 2], e % 2));
+    }
 }
 
 #endif

@@ -3,6 +3,7 @@
 #define RAPT_PORTABLE_PRODUCT_H
 
 #include "gpu/families/portable/device/panel.h"
+#include "gpu/prim/fragment_steps.h"
 
 typedef struct factor {
     rapt_operand part[3];
@@ -100,9 +101,29 @@ RAPT_INLINE void multiply_factors(rapt_sum *sum, const factor *a, const factor *
     }
 }
 
-/* Adds one step of 16 along the summed axis. */
+/* Where the card multiplies two steps at once, an even step waits for the odd one after it. */
+#define PAIRS_STEPS (PARTS == 1 && RAPT_HAS_WIDE_MATRIX)
+
+/* Adds a step and the one before it, whose left factors come just before this one's. */
+RAPT_INLINE void multiply_two_steps(rapt_sum *sums, int rows, int columns, const factor *left,
+                                    view right, int step) {
+    RAPT_EACH (j, columns) {
+        rapt_operand b[2] = {right_factor(right, j, step - 1).part[0],
+                             right_factor(right, j, step).part[0]};
+        RAPT_EACH (i, rows) {
+            rapt_operand a[2] = {left[i - rows].part[0], left[i].part[0]};
+            rapt_multiply_steps(MATRIX_TYPE, &sums[i * columns + j], a, b, 2);
+        }
+    }
+}
+
+/* Adds one step of 16 along the summed axis, of `steps` that are all taken in turn. */
 RAPT_INLINE void multiply_step(rapt_sum *sums, int rows, int columns, const factor *left,
-                               view right, int step) {
+                               view right, int step, int steps) {
+    if (PAIRS_STEPS && (step | 1) < steps) {
+        if (step % 2) multiply_two_steps(sums, rows, columns, left, right, step);
+        return;
+    }
     RAPT_EACH (j, columns) {
         factor b = right_factor(right, j, step);
         RAPT_EACH (i, rows) multiply_factors(&sums[i * columns + j], &left[i], &b);
@@ -112,19 +133,21 @@ RAPT_INLINE void multiply_step(rapt_sum *sums, int rows, int columns, const fact
 /* `rows` is at most 4. */
 RAPT_INLINE void multiply_views(rapt_sum *sums, int rows, int columns, view left, view right,
                                 int depth) {
+    factor kept[2 * 4];
     RAPT_EACH (step, depth / 16) {
-        factor a[4];
+        factor *a = kept + (PAIRS_STEPS ? step % 2 * rows : 0);
         RAPT_EACH (i, rows) a[i] = left_factor(left, i, step);
-        multiply_step(sums, rows, columns, a, right, step);
+        multiply_step(sums, rows, columns, a, right, step, depth / 16);
     }
 }
 
 /* Multiplies the warp's scores, straight from its registers. */
 RAPT_INLINE void multiply_scores(rapt_sum *sums, int columns, const rapt_sum *scores, view right) {
+    factor kept[2 * ROW_BLOCKS];
     RAPT_EACH (step, COLUMN_BLOCKS) {
-        factor a[ROW_BLOCKS];
+        factor *a = kept + (PAIRS_STEPS ? step % 2 * ROW_BLOCKS : 0);
         RAPT_EACH (i, ROW_BLOCKS) a[i] = sum_as_factor(scores[i * COLUMN_BLOCKS + step]);
-        multiply_step(sums, ROW_BLOCKS, columns, a, right, step);
+        multiply_step(sums, ROW_BLOCKS, columns, a, right, step, COLUMN_BLOCKS);
     }
 }
 
@@ -141,7 +164,8 @@ RAPT_INLINE void add_dots(rapt_sum *dots, panel rows, const factor *held, panel 
     view right = rows_from(columns, warp_column());
     if (HOLD) {
         RAPT_EACH (step, rows.width / 16)
-            multiply_step(dots, ROW_BLOCKS, COLUMN_BLOCKS, held + step * ROW_BLOCKS, right, step);
+            multiply_step(dots, ROW_BLOCKS, COLUMN_BLOCKS, held + step * ROW_BLOCKS, right, step,
+                          rows.width / 16);
     } else {
         multiply_views(dots, ROW_BLOCKS, COLUMN_BLOCKS, rows_from(rows, warp_row()), right,
                        rows.width);
