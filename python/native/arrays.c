@@ -5,6 +5,7 @@
 #include <inttypes.h>
 
 rapt_device host_arrays_device = RAPT_CPU;
+int32_t host_arrays_index;
 
 /* NumPy's array interface, behind `__array_struct__`. Unlike DLPack, it carries ml_dtypes' types.
  */

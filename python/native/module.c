@@ -55,7 +55,7 @@ static bool build_merge(PyObject *const *args, place *where, rapt_merge_problem 
     const int64_t *last = a->shape + a->axes - 3;
     *m = (rapt_merge_problem){.struct_size = sizeof *m,
                               .device = device_of(where),
-                              .device_index = where->index,
+                              .device_index = index_of(where),
                               .parts = a->shape[0],
                               .batch = a->axes == 5 ? a->shape[1] : 1,
                               .len_q = last[0],
@@ -150,8 +150,9 @@ static PyObject *plan_count(PyObject *self, PyObject *unused) {
 
 static PyObject *send_host_arrays_to(PyObject *self, PyObject *args) {
     (void)self;
-    int device = 0;
-    if (!PyArg_ParseTuple(args, "i", &device)) return NULL;
+    int device = 0, index = 0;
+    if (!PyArg_ParseTuple(args, "i|i", &device, &index)) return NULL;
+    host_arrays_index = index;
     host_arrays_device = (rapt_device)device;
     Py_RETURN_NONE;
 }

@@ -34,6 +34,7 @@ enum { ELEMENT_I32 = 16, ELEMENT_I64, ELEMENT_BYTE, ELEMENT_OTHER };
 /* For tests against a stand-in driver, whose memory is the host's: calls on the CPU's arrays go to
  * this device's back end. */
 extern rapt_device host_arrays_device;
+extern int32_t host_arrays_index;
 
 /* Where a call's arrays live. They all agree with its first. */
 typedef struct place {
@@ -45,6 +46,10 @@ typedef struct place {
 
 static inline rapt_device device_of(const place *where) {
     return where->device == RAPT_CPU ? host_arrays_device : where->device;
+}
+
+static inline int32_t index_of(const place *where) {
+    return where->device == RAPT_CPU ? host_arrays_index : where->index;
 }
 
 typedef struct array {

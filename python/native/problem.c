@@ -533,6 +533,6 @@ bool problem_build(rapt_pass pass, PyObject *const *arguments, call *c) {
         c->v = arguments[ARG_v];
     }
     c->problem.device = device_of(&c->where);
-    c->problem.device_index = c->where.index;
+    c->problem.device_index = index_of(&c->where);
     return true;
 }

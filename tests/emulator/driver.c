@@ -36,7 +36,8 @@ static card nvidia[] = {{"sm_80", 163 * KIB, 32},
 static card amd[] = {{"gfx942:sramecc+:xnack-", 64 * KIB, 64},
                      {"gfx1100", 64 * KIB, 32},
                      {"gfx1201", 64 * KIB, 32},
-                     {"gfx950", 160 * KIB, 64}};
+                     {"gfx950", 160 * KIB, 64},
+                     {"gfx90a", 64 * KIB, 64}};
 
 static void put_first(card *cards, size_t count, const char *wanted) {
     for (size_t i = 1; i < count; i++) {
