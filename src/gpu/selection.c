@@ -8,8 +8,9 @@
 #include <stdio.h>
 #include <string.h>
 
-const rapt_family *const rapt_families[] = {&rapt_brief_family, &rapt_decode_family,
-                                            &rapt_hopper_family, &rapt_portable_family, NULL};
+const rapt_family *const rapt_families[] = {&rapt_brief_family,     &rapt_decode_family,
+                                            &rapt_hopper_family,    &rapt_portable_family,
+                                            &rapt_blackwell_family, NULL};
 
 /* What runs the pass for a family, or null. */
 static const rapt_family *runner(const rapt_family *family, rapt_pass pass) {
@@ -69,6 +70,7 @@ static rapt_status best_family(const rapt_family *const *candidates, const rapt_
     char reasons[1024] = "";
     for (const rapt_family *const *at = candidates; *at; at++) {
         const rapt_family *family = *at;
+        if (family->unproven) continue;
         if (family->optional && !takes_optional) continue;
         char refusal[RAPT_REASON_BYTES];
         if (rapt_family_refuses(family, &choice->target, problem, choice->pass, refusal)) {

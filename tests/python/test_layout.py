@@ -24,6 +24,7 @@ MAY_INCLUDE = {
     "src/gpu/prim/": ("tests/emulator/",),  # which stands in for the instructions
     "src/gpu/side/": (*GPU_BASE, "src/gpu/prim/"),
     "src/gpu/persistent/": (*GPU_BASE, "src/gpu/prim/"),
+    "src/gpu/families/blackwell/": FAMILY,
     "src/gpu/families/brief/": FAMILY,
     "src/gpu/families/decode/": FAMILY,
     "src/gpu/families/hopper/": FAMILY,

@@ -23,6 +23,8 @@ typedef struct rapt_choice {
 
 typedef struct rapt_family {
     const char *name;
+    /* It has never run on its hardware, so only a setting or a tuning entry selects it. */
+    bool unproven;
     /* Its variants follow the lengths too closely for a pack to hold them all. A later family must
      * be able to run whatever it can, and does when there is no compiler. */
     bool optional;
@@ -53,6 +55,7 @@ typedef struct rapt_family {
 /* In order of preference, ending with null. */
 extern const rapt_family *const rapt_families[];
 
+extern const rapt_family rapt_blackwell_family;
 extern const rapt_family rapt_brief_family;
 extern const rapt_family rapt_decode_family;
 extern const rapt_family rapt_hopper_family;

@@ -31,9 +31,9 @@ RAPT_INLINE rapt_pair rapt_twice(float x) {
     return rapt_pair{x, x};
 }
 
-/* A column's address in the lanes that this warp reaches. */
-RAPT_INLINE uint32_t rapt_tmem_own(int column) {
-    return ((uint32_t)rapt_uniform(rapt_warp()) % 4 * RAPT_LANES << 16) + column;
+/* Moves an address in lane 0 to the lanes that this warp reaches. */
+RAPT_INLINE uint32_t rapt_tmem_own(uint32_t address) {
+    return address + ((uint32_t)rapt_uniform(rapt_warp()) % 4 * RAPT_LANES << 16);
 }
 
 /* Fills x[0] to x[count - 1], once rapt_tmem_await_loads has returned. */
@@ -68,8 +68,8 @@ RAPT_INLINE uint32_t rapt_tmem_instruction(int type, int width, bool a_across, b
            (uint32_t)b_across << 16 | width >> 3 << 17 | RAPT_TMEM_LANES >> 4 << 24;
 }
 
-/* One thread starts sum (+)= a b over `depth` elements. `sum` is a column. */
-RAPT_INLINE void rapt_tmem_multiply(int type, int sum, int width, rapt_tmem_tile a,
+/* One thread starts sum (+)= a b over `depth` elements. */
+RAPT_INLINE void rapt_tmem_multiply(int type, uint32_t sum, int width, rapt_tmem_tile a,
                                     rapt_tmem_tile b, int depth, bool add) {
     RAPT_EACH (step, depth * rapt_type_size(type) / RAPT_TMEM_DEPTH_BYTES) {
         rapt_tmem_mma(type == RAPT_E4M3, sum, rapt_tmem_descriptor(type, a, step),
@@ -78,8 +78,8 @@ RAPT_INLINE void rapt_tmem_multiply(int type, int sum, int width, rapt_tmem_tile
     }
 }
 
-/* The same for the elements from `first` to `end`, where those of a start at a column. */
-RAPT_INLINE void rapt_tmem_multiply_held(int type, int sum, int width, int a, rapt_tmem_tile b,
+/* The same for the elements from `first` to `end`, where those of `a` are in tensor memory. */
+RAPT_INLINE void rapt_tmem_multiply_held(int type, uint32_t sum, int width, uint32_t a, rapt_tmem_tile b,
                                          int first, int end, bool add) {
     const int step_elements = RAPT_TMEM_DEPTH_BYTES / rapt_type_size(type);
     RAPT_EACH (n, (end - first) / step_elements) {
