@@ -161,15 +161,10 @@ def test_enable_leaves_to_pytorch_what_rapt_cannot_do(rapt_calls):
         assert torch.autograd.gradcheck(attend, q.double())
         nested = torch.nested.nested_tensor([torch.randn(2, n, 8) for n in (3, 5)])
         assert attend(nested).is_nested
-        assert_near(torch.func.grad(lambda x: attend(x).sum())(q), stock_gradient(q))
         with sdpa_kernel(SDPBackend.MATH):
             (first,) = torch.autograd.grad(attend(q).sum(), q, create_graph=True)
             assert torch.autograd.grad(first.square().sum(), q)[0].any()
     assert not rapt_calls
-
-
-def stock_gradient(q):
-    return torch.autograd.grad(stock(q, q, q).sum(), q)[0]
 
 
 @pytest.mark.parametrize("training", [True, False])

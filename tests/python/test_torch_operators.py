@@ -345,39 +345,15 @@ def test_deterministic_mode_is_followed(device, monkeypatch):
     assert all(torch.equal(a, b) for a, b in zip(first, second, strict=True))
 
 
-def second_by_autograd(attend, q):
-    (first,) = torch.autograd.grad(attend(q).sum() + q.square().sum(), q, create_graph=True)
-    return torch.autograd.grad(first.sum(), q)
+def test_the_operator_has_second_derivatives_but_no_forward_mode():
+    def second(attend):
+        (first,) = torch.autograd.grad(attend(q, q, q).sin().sum(), q, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), q)[0]
 
-
-def tangent(attend, q):
-    with forward_ad.dual_level():
-        return attend(forward_ad.make_dual(q.detach(), q.detach()))
-
-
-@pytest.mark.parametrize(
-    "derive",
-    [
-        second_by_autograd,
-        tangent,
-        lambda f, q: torch.autograd.functional.hessian(lambda x: f(x).sum(), q),
-        lambda f, q: torch.autograd.functional.jvp(f, q, q),
-        lambda f, q: torch.func.grad(lambda x: torch.func.grad(lambda y: f(y).sum())(x).sum())(q),
-        lambda f, q: torch.func.hessian(lambda x: f(x).sum())(q),
-        lambda f, q: torch.func.jvp(f, (q,), (q,)),
-    ],
-)
-def test_higher_and_forward_derivatives_raise(derive):
     q = torch.randn(1, 2, 1, 4, requires_grad=True)
-    with pytest.raises(NotImplementedError, match="derivatives of attention"):
-        derive(lambda x: rapt.attention(x, x, x), q)
-
-
-def test_the_operator_refuses_higher_and_forward_derivatives():
-    q = torch.randn(1, 2, 1, 4, requires_grad=True)
-    for derive in (second_by_autograd, tangent):
-        with pytest.raises(NotImplementedError, match="derivatives of attention"):
-            derive(lambda x: ops.attention(x, x, x)[0], q)
+    assert torch.equal(second(lambda *x: ops.attention(*x)[0]), second(rapt.attention))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        ops.attention(*[forward_ad.make_dual(q.detach(), q.detach())] * 3)
 
 
 def test_pytorch_still_has_the_keys_that_spare_a_call_four_questions():

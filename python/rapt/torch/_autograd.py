@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_legacy_batchedtensor
+from torch._C._functorch import is_batchedtensor
 from torch.utils._pytree import tree_map_only
 
 from rapt import _buffers, _native
 from rapt._types import Named
-from rapt.torch import _operators, _schema
+from rapt.torch import _derivatives, _operators, _schema, _tangent_operators
 from rapt.torch._library import DISPATCH, needs_of, run_backward, run_forward, with_fast_rows
 
 _GRADIENT_OF = {name.removeprefix("d_"): name for name in _buffers.GRADIENTS}
@@ -29,45 +29,33 @@ def gradient_of(name: str) -> str:
     return _GRADIENT_OF[name]
 
 
-def _remember(ctx: Any, inputs: Named, settings: Named, results: Named) -> None:
-    """Keep what backward needs. `inputs` has the tensors, q, k and v among them."""
+def _remember(ctx: Any, inputs: Named, settings: Named, results: Named) -> Named:
+    """Keep what backward needs, and return it. `inputs` has the tensors, q, k and v among them."""
     # The state stands for the seed and the offset, which the caller is free to advance.
     replaced = ("seed", "offset") if "dropout_state" in results else ()
     saved = {name: x for name, x in inputs.items() if name not in replaced}
     saved["out"], saved["stats"] = results["out"], results["stats"]
+    if "t_out" in results:  # for the jvp, which under vmap must save what backward does
+        saved = {name: x for name, x in saved.items() if name not in _tangent_operators.TANGENTS}
+        saved["t_out"], saved["t_lse"] = results["t_out"], results["t_lse"]
     if replaced:
         saved["dropout_state"] = results["dropout_state"]
     ctx.save_for_backward(*saved.values())
     ctx.saved_names, ctx.result_names, ctx.settings = tuple(saved), tuple(results), settings
     ctx.mark_non_differentiable(*[x for name, x in results.items() if name not in ("out", "lse")])
     ctx.set_materialize_grads(False)
-
-
-def _unbatched(x: Tensor, count: int) -> Tensor:
-    """Make the mapped axis the first. A tensor that has none is expanded to `count`."""
-    x = torch._remove_batch_dim(x, 1, count, 0)
-    if is_legacy_batchedtensor(x):
-        raise _native.UnsupportedError("Rapt cannot nest is_grads_batched; use torch.func.jacrev")
-    return x
+    return saved
 
 
 def _gradients(ctx: Any, needed: list[str], incoming: Any) -> Named:
     """Return the gradients of the named inputs, by the inputs' names."""
     saved = ctx.saved_tensors  # a checkpoint gives them only once
-    if not any(x is not None and is_legacy_batchedtensor(x) for x in incoming):
-        return _one_backward(ctx, saved, needed, incoming)
-    # `is_grads_batched` has a vmap of its own, which takes no rule for an operator.
-    count = max(len(_unbatched(x, 0)) for x in incoming if x is not None)
-    columns = [[None] * count if x is None else _unbatched(x, count) for x in incoming]
-    each = [_one_backward(ctx, saved, needed, own) for own in zip(*columns, strict=True)]
-    return {
-        name: torch._add_batch_dim(torch.stack([one[name] for one in each]), 0, 1)
-        for name in needed
-    }
+    return _derivatives.for_each_seed(lambda own: _one_backward(ctx, saved, needed, own), incoming)
 
 
 def _one_backward(ctx: Any, saved: Any, needed: list[str], incoming: Any) -> Named:
-    options = dict(zip(ctx.saved_names, saved, strict=True))
+    pairs = zip(ctx.saved_names, saved, strict=True)
+    options = {name: x for name, x in pairs if name not in ("t_out", "t_lse")}
     q, k, v, out = options.pop("q"), options.pop("k"), options.pop("v"), options.pop("out")
     _operators.check_differentiable(q, k, options)
     given = dict(zip(ctx.result_names, incoming, strict=True))
@@ -87,47 +75,13 @@ def _one_backward(ctx: Any, saved: Any, needed: list[str], incoming: Any) -> Nam
     if not torch.is_grad_enabled() and not needs_of(q, k, v, (requests, options)) & DISPATCH:
         requests["d_out"] = with_fast_rows(requests["d_out"])
         results = run_backward(q, k, v, requests, options, None)
+    elif torch.is_grad_enabled() or _derivatives.is_transformed():
+        wanted = tuple(name for name in _buffers.GRADIENTS if name in requests)
+        named = {name: x for name, x in requests.items() if name not in wanted}
+        results = _derivatives.gradients({"q": q, "k": k, "v": v} | named | options, wanted)
     else:
-        results = _guarded_backward(q, k, v, requests, options)
+        results = _operators.call_backward(q, k, v, requests, options, None)
     return {name: results[_GRADIENT_OF[name]] for name in needed}
-
-
-def _no_second_derivative(ctx: Any, *incoming: Any) -> Any:
-    raise _native.UnsupportedError(
-        "Rapt does not compute second derivatives of attention; PyTorch's own does, inside "
-        "sdpa_kernel(SDPBackend.MATH), whether or not Rapt is enabled"
-    )
-
-
-class _TransformedBackward(torch.autograd.Function):
-    generate_vmap_rule = True
-    backward = jvp = staticmethod(_no_second_derivative)
-
-    @staticmethod
-    def forward(call: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return call(*tensors)  # type: ignore[no-any-return]
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """Nothing is kept, since backward only raises."""
-
-
-def _guarded_backward(q: Tensor, k: Tensor, v: Tensor, requests: Named, options: Named) -> Named:
-    """Call the backward operator, so that differentiating its results raises."""
-    if not torch._C._are_functorch_transforms_active():
-        return _operators.call_backward(q, k, v, requests, options, None)
-    arguments = {"q": q, "k": k, "v": v, **requests, **options}
-    names = [name for name, x in arguments.items() if isinstance(x, Tensor)]
-    wanted = [name for name in _operators.GRADIENTS if requests.get(name)]
-
-    def call(*tensors: Tensor) -> tuple[Tensor, ...]:
-        own = arguments | dict(zip(names, tensors, strict=True))
-        asked, given = ({name: own[name] for name in part} for part in (requests, options))
-        results = _operators.call_backward(own["q"], own["k"], own["v"], asked, given, None)
-        return tuple(results[name] for name in wanted)
-
-    gradients = _TransformedBackward.apply(call, *(arguments[name] for name in names))
-    return dict(zip(wanted, gradients, strict=True))
 
 
 class _Call:
@@ -139,10 +93,10 @@ class _Call:
     def options(self, tensors: tuple[Tensor, ...]) -> Named:
         return self.settings | dict(zip(self.names[3:], tensors[3:], strict=True))
 
-    def remember(self, ctx: Any, tensors: Any, outputs: Any) -> None:
+    def remember(self, ctx: Any, tensors: Any, outputs: Any) -> Named:
         ctx.names = self.names
         inputs = dict(zip(self.names, tensors, strict=True))
-        _remember(ctx, inputs, self.settings, dict(zip(self.results, outputs, strict=True)))
+        return _remember(ctx, inputs, self.settings, dict(zip(self.results, outputs, strict=True)))
 
 
 def _function_backward(ctx: Any, *incoming: Any) -> Any:
@@ -165,21 +119,41 @@ class Attention(torch.autograd.Function):
 
 
 class TransformedAttention(torch.autograd.Function):
-    """For torch.func, which cannot use an operator's gradient."""
+    """For torch.func and forward mode, which cannot use an operator's gradient.
+
+    Given t_q, t_k and t_v, forward makes the tangents in the same pass, and jvp hands them on.
+    """
 
     generate_vmap_rule = True
-    jvp = staticmethod(_operators.no_forward_mode)
     backward = staticmethod(_function_backward)
 
     @staticmethod
     def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
         q, k, v = tensors[:3]
-        results = _operators.call_forward(q, k, v, call.results, call.options(tensors))
+        options = call.options(tensors)
+        if "t_out" in call.results:
+            named = options | {"q": q, "k": k, "v": v}
+            results = _tangent_operators.call_forward(named, "lse" in call.results)
+        else:
+            results = _operators.call_forward(q, k, v, call.results, options)
         return tuple([results[name] for name in call.results])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        inputs[0].remember(ctx, inputs[1:], output)
+        ctx.save_for_forward(*inputs[0].remember(ctx, inputs[1:], output).values())
+        # Marking a mapped result as not differentiable has no effect, so it needs a tangent.
+        pairs = zip(ctx.result_names, output, strict=True)
+        ctx.mapped = {n: x.shape for n, x in pairs if is_batchedtensor(x) and x.is_floating_point()}
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *incoming: Any) -> Any:
+        saved = dict(zip(ctx.saved_names, _derivatives.primals(ctx.saved_tensors), strict=True))
+        given = {name: x for name, x in zip(ctx.names, incoming, strict=True) if x is not None}
+        found = _derivatives.tangents(saved | ctx.settings, given)
+        found = {"out": found["t_out"], "lse": found["t_lse"]}
+        for name in ctx.mapped.keys() - found:
+            found[name] = saved["stats"].new_zeros(ctx.mapped[name])
+        return tuple(map(found.get, ctx.result_names))
 
 
 def frozen(value: Any) -> Any:
@@ -269,6 +243,13 @@ class TransformedMerge(torch.autograd.Function):
         return *_merge_backward(ctx, *incoming), None
 
 
+def _only_through_attention(ctx: Any, *incoming: Any) -> Any:
+    raise _native.UnsupportedError(
+        "this operator has no gradient; for second derivatives of attention, differentiate the "
+        "results of rapt.attention or of rapt::attention"
+    )
+
+
 def _register(operator: Any, backward: Any, setup_context: Any = None) -> None:
     torch.library.register_autograd(
         operator, backward, setup_context=setup_context, lib=_operators.registry
@@ -276,5 +257,7 @@ def _register(operator: Any, backward: Any, setup_context: Any = None) -> None:
 
 
 _register(_operators.attention, _operator_backward, _remember_operator)
-_register(_operators.attention_backward, _no_second_derivative)
+_register(_operators.attention_backward, _only_through_attention)
+_register(_tangent_operators.attention_tangent, _only_through_attention)
+_register(_tangent_operators.attention_backward_tangent, _only_through_attention)
 _register(_operators.merge, _merge_backward, _remember_merge)

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from rapt import _buffers, _functions, _native
 from rapt._types import Named
-from rapt.torch import _autograd, _operators, _vmap
+from rapt.torch import _autograd, _derivatives, _operators, _vmap
+from rapt.torch._derivatives import is_transformed
 from rapt.torch._library import (
     AUTOCAST,
     DISPATCH,
@@ -70,11 +70,6 @@ def in_order_of(query: Tensor, out: Tensor) -> Tensor:
     return out.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
 
 
-def is_transformed() -> bool:
-    """Whether torch.func or forward-mode differentiation is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def _needs_function(*tensors: Tensor) -> bool:
     """Whether the gradient must be an autograd.Function's: torch.func cannot use an operator's."""
     if not is_transformed():
@@ -82,7 +77,7 @@ def _needs_function(*tensors: Tensor) -> bool:
     if is_dynamo_compiling():
         if any(torch._C._functorch.is_batchedtensor(x) for x in tensors):
             return False  # vmap can
-        torch._dynamo.graph_break("Rapt's attention under torch.func.grad runs eagerly")
+        torch._dynamo.graph_break("Rapt's attention under torch.func runs eagerly")
     return True
 
 
@@ -103,6 +98,9 @@ def _through_operator(
             )
     if _needs_function(q, k, v):
         extras += () if options.get("faults") is None else ("faults",)
+        fuses = {*extras} <= {"lse", "faults"}
+        if fuses and (tangents := _derivatives.fusable_tangents(q, k, v)):
+            extras, options = (*extras, "t_out", "t_lse"), options | tangents
         results = _autograd.apply(_autograd.TransformedAttention, q, k, v, extras, options)
     else:
         results = _operators.call_forward(q, k, v, extras, options)

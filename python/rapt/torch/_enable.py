@@ -1,6 +1,7 @@
 """Puts Rapt behind PyTorch's own scaled_dot_product_attention."""
 
 import threading
+from functools import partial
 from types import TracebackType
 from typing import Any
 
@@ -13,14 +14,22 @@ from rapt.torch._switch import follow_checkpoints, state
 
 # The operator is a composite, so autograd's keys must lead to Rapt too.
 _KEYS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA")
+_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
 
 
 def _kernel(query: Tensor, *arguments: Any, **keywords: Any) -> Any:
     on = state.is_on()
     if type(query) is not Tensor:
         _compiler.record(on)
-    out = _stand_in.attend(query, *arguments, **keywords) if on else None
+    takes = on and not torch._C._are_functorch_transforms_active()  # or the other kernel declined
+    out = _stand_in.attend(query, *arguments, **keywords) if takes else None
     return OPERATOR.decompose(query, *arguments, **keywords) if out is None else out
+
+
+def _transformed_kernel(onward: Any, keys: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Runs before torch.func sees the call. Afterwards, no autograd.Function could be applied."""
+    out = _stand_in.attend(*arguments, **keywords) if state.is_on() else None
+    return onward.call_boxed(keys, *arguments, **keywords) if out is None else out
 
 
 class _Installation:
@@ -37,6 +46,8 @@ class _Installation:
         self.registry = torch.library.Library("aten", "IMPL")
         for key in _KEYS:
             self.registry.impl(OPERATOR, _kernel, key)
+        kernel = partial(_transformed_kernel, torch.library.get_kernel(OPERATOR, _TRANSFORMS))
+        self.registry.impl(OPERATOR, kernel, _TRANSFORMS, with_keyset=True)
         OPERATOR._dispatch_cache.clear()  # where tracing remembers the kernel for each key
         _compiler.forget_unguarded_graphs()
 
@@ -105,4 +116,6 @@ def disable() -> Switch:
     return Switch(False)
 
 
-_compiler.never_compile(_kernel, is_enabled, enable, disable, Switch.__enter__, Switch.__exit__)
+_compiler.never_compile(
+    _kernel, _transformed_kernel, is_enabled, enable, disable, Switch.__enter__, Switch.__exit__
+)

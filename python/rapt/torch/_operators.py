@@ -55,18 +55,18 @@ def forward_results(settings: Named) -> list[str]:
     return ["out", "stats", *_schema.words(settings, "results", EXTRAS)]
 
 
-def _requests(q: Tensor, names: list[str], options: Named) -> Named:
+def requests_of(q: Tensor, names: list[str], options: Named) -> Named:
     """An operator changes no argument, so it reports faults in a word of its own."""
     if "faults" in names:
         options["faults"] = q.new_zeros(1, dtype=torch.int32)
     return {name: True for name in names if name != "faults"}
 
 
-def _listed(names: list[str], results: Named, options: Named) -> list[Tensor]:
+def listed(names: list[str], results: Named, options: Named) -> list[Tensor]:
     return [options[name] if name == "faults" else results[name] for name in names]
 
 
-def _options(real: bool, tensors: Sequence[Any], settings: Named) -> Named:
+def options_of(real: bool, tensors: Sequence[Any], settings: Named) -> Named:
     options = _schema.from_operator(tensors, settings)
     for name in _schema.extra_names(settings) if real else ():
         if name in options:  # the dispatcher resolves only the other tensors
@@ -77,35 +77,35 @@ def _options(real: bool, tensors: Sequence[Any], settings: Named) -> Named:
 def _forward(
     real: bool, appends: bool, q: Tensor, k: Tensor, v: Tensor, *tensors: Any, **settings: Any
 ) -> Sequence[Tensor]:
-    options = _options(real, tensors, settings)
+    options = options_of(real, tensors, settings)
     if "k_new" in options and not appends:
         raise ValueError("k_new writes into k and v, so it needs rapt::attention_append")
     rate = options.get("dropout")
     if "seed" not in options and (real or not isinstance(rate, Tensor)) and rate:
         raise ValueError("the operator draws no random numbers, so dropout needs a seed")
     names = forward_results(settings)
-    requests, results = _requests(q, names, options), {}
+    requests, results = requests_of(q, names, options), {}
     if real and rate is not None and not rate and requests.pop("dropout_state", None):
         results["dropout_state"] = q.new_zeros(2, dtype=torch.int64)  # tracing could not know
     run = run_forward if real else partial(_buffers.for_forward, library)
-    listed = _listed(names, results | run(q, k, v, requests, options), options)
+    made = listed(names, results | run(q, k, v, requests, options), options)
     if appends:
-        return (*listed, *[q.new_empty(0) for _ in range(_APPEND_RESULTS - len(listed))])
-    return listed
+        return (*made, *[q.new_empty(0) for _ in range(_APPEND_RESULTS - len(made))])
+    return made
 
 
 def _backward(real: bool, *tensors: Any, **settings: Any) -> list[Tensor]:
     count = len(BACKWARD_INPUTS)
     q, k, v = tensors[count : count + 3]
-    options = _options(real, tensors[count + 3 :], settings)
+    options = options_of(real, tensors[count + 3 :], settings)
     names = _schema.words(settings, "results", GRADIENTS)
-    requests = dict(zip(BACKWARD_INPUTS, tensors, strict=False)) | _requests(q, names, options)
+    requests = dict(zip(BACKWARD_INPUTS, tensors, strict=False)) | requests_of(q, names, options)
     if real:
         requests["d_out"] = with_fast_rows(requests["d_out"])
     else:
         options.pop("dropout", None)  # it shapes nothing, and may be a tensor with no value yet
     run = run_backward if real else partial(_buffers.for_backward, library)
-    return _listed(names, run(q, k, v, requests, options, settings.get("grad_dtype")), options)
+    return listed(names, run(q, k, v, requests, options, settings.get("grad_dtype")), options)
 
 
 def _merge(real: bool, outs: Tensor, lses: Tensor, out_dtype: Any = None) -> tuple[Tensor, Tensor]:
@@ -126,10 +126,13 @@ def _autocast(
 
 
 def no_forward_mode(ctx: Any = None, *grad_inputs: Any) -> Any:
-    raise _native.UnsupportedError("Rapt does not compute forward-mode derivatives of attention")
+    raise _native.UnsupportedError(
+        "only an eager call of Rapt's attention has forward-mode derivatives; a merge, a compiled "
+        "graph and the operators in torch.ops.rapt have none"
+    )
 
 
-def _register(operator: Any, kernel: Any, *bound: Any) -> None:
+def register(operator: Any, kernel: Any, *bound: Any) -> None:
     def run(*tensors: Any, **settings: Any) -> Any:
         # PyTorch would drop the tangents without a word.
         if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
@@ -140,16 +143,16 @@ def _register(operator: Any, kernel: Any, *bound: Any) -> None:
     torch.library.register_fake(operator, partial(kernel, False, *bound), lib=registry)
 
 
-_register(attention, _forward, False)
-_register(attention_append, _forward, True)
-_register(attention_backward, _backward)
-_register(merge, _merge)
+register(attention, _forward, False)
+register(attention_append, _forward, True)
+register(attention_backward, _backward)
+register(merge, _merge)
 for _operator in (attention, attention_append):
     for _key in ("AutocastCPU", "AutocastCUDA"):
         registry.impl(_operator, partial(_autocast, _operator), _key)
 
 
-def _arguments(q: Tensor, names: list[str], options: Named, own: tuple[str, ...]) -> Named:
+def arguments_of(q: Tensor, names: list[str], options: Named, own: tuple[str, ...]) -> Named:
     read = {name: x for name, x in options.items() if name != "faults"}
     arguments = _schema.to_operator(read, own, q.device)
     if options.get("faults") is not None:
@@ -167,7 +170,7 @@ def _arguments(q: Tensor, names: list[str], options: Named, own: tuple[str, ...]
 def call_forward(q: Tensor, k: Tensor, v: Tensor, wanted: Any, options: Named) -> Named:
     """Return the wanted results; with `faults` among the options, also a new word of faults."""
     names = [name for name in EXTRAS[:-1] if name in wanted]
-    arguments = _arguments(q, names, options, FORWARD_ARGUMENTS)
+    arguments = arguments_of(q, names, options, FORWARD_ARGUMENTS)
     operator = attention if options.get("k_new") is None else attention_append
     if operator is attention_append and not is_dynamo_compiling() and (k.is_neg() or v.is_neg()):
         raise ValueError("k and v are written, so they cannot be negated views")
@@ -189,7 +192,7 @@ def call_backward(
     """Return new tensors for the gradients that are requested, and for any faults."""
     check_differentiable(q, k, options)
     names = [name for name in _buffers.GRADIENTS if is_requested(requests.get(name))]
-    arguments = _arguments(q, names, options, BACKWARD_ARGUMENTS)
+    arguments = arguments_of(q, names, options, BACKWARD_ARGUMENTS)
     inputs = [requests.get(name) for name in BACKWARD_INPUTS]
     results = attention_backward(*inputs, arguments.pop("q"), k, v, **arguments, grad_dtype=dtype)
     return dict(zip(names, results, strict=True))

@@ -8,12 +8,13 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.attention import SDPBackend
 
 from rapt import _native, _sdpa
-from rapt.torch import _calls
+from rapt.torch import _calls, _derivatives
 
 OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 _CHOICE = torch.ops.aten._fused_sdp_choice.default
@@ -39,6 +40,20 @@ def _has_kernels(gpu: int) -> bool:
         return False
 
 
+def _has_derivatives(mask: Tensor | None, dropout: float) -> bool:
+    """Whether Rapt has the second derivatives that the running transforms may ask for later."""
+    if dropout or _functorch.TransformType.Functionalize in _derivatives.transforms():
+        return False
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return False
+    if _derivatives.is_twice_forward():
+        return False
+    while mask is not None and not mask.requires_grad:
+        wrapped = _functorch.is_functorch_wrapped_tensor(mask)
+        mask = _functorch.get_unwrapped(mask) if wrapped else None
+    return mask is None
+
+
 def _takes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
     """What can be told beforehand. While a graph is traced, no later refusal can be caught."""
     if not (type(query) in _PLAIN and type(key) in _PLAIN and type(value) in _PLAIN):
@@ -52,11 +67,9 @@ def _takes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bo
         or mask.is_cuda != query.is_cuda
     ):
         return False
-    if query.is_cuda and (
-        max(query.size(-1), value.size(-1)) > _MAX_GPU_DIM or not _has_kernels(query.get_device())
-    ):
-        return False
-    return not _calls.is_transformed()
+    return not query.is_cuda or (
+        max(query.size(-1), value.size(-1)) <= _MAX_GPU_DIM and _has_kernels(query.get_device())
+    )
 
 
 def _pytorchs_choice(
@@ -93,6 +106,8 @@ def attend(
 ) -> Tensor | None:
     """Return the output, or None if the call is PyTorch's to run or to refuse."""
     if not _takes(query, key, value, mask):
+        return None
+    if _derivatives.is_transformed() and not _has_derivatives(mask, dropout):
         return None
     learns = query.requires_grad or key.requires_grad or value.requires_grad
     learns = (learns or (mask is not None and mask.requires_grad)) and torch.is_grad_enabled()

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from rapt.torch import _operators
+from rapt.torch import _operators, _tangent_operators
 
 
 def _folds(tensors: tuple[Any, ...], dims: Any, inputs: int, settings: dict[str, Any]) -> bool:
-    """Whether the mapped axis can join the batch: only q, k, v and backward's rows are given."""
+    """Whether the mapped axis can join the batch: only q, k, v and a pass's own rows are given."""
     if settings.get("dropout") or "faults" in (settings.get("results") or ""):
         return False
     if any(x is not None for x in tensors[inputs:]):
@@ -63,6 +63,8 @@ def register() -> None:
     for operator, inputs in (
         (_operators.attention, 3),
         (_operators.attention_backward, backward_inputs),
+        (_tangent_operators.attention_tangent, len(_tangent_operators.FORWARD_INPUTS)),
+        (_tangent_operators.attention_backward_tangent, len(_tangent_operators.BACKWARD_INPUTS)),
     ):
         rule = partial(_attention_rule, operator, inputs)
         torch.library.register_vmap(operator, rule, lib=_operators.registry)
