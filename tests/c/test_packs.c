@@ -75,6 +75,22 @@ TEST(what_a_relatives_pack_lacks_is_compiled_for_the_card) {
     assert_string_equal(stand_in_last_launch()->arch, "sm_89");
 }
 
+static void write_for_few_sequences(void) {
+    write_pack(PACK, (const char *[]){"sm_80", NULL}, plain_problem(RAPT_CUDA, 64, 48));
+}
+
+TEST(with_no_compiler_many_short_sequences_take_the_packed_kernels) {
+    rapt_problem many = plain_problem(RAPT_CUDA, 4096, 48);
+    in_process(write_for_few_sequences);
+    assert_ok(rapt_pack_load(PACK));
+    stand_in.cards[0] = "sm_80";
+    hide_compilers();
+    assert_ok(plan_and_run(&many, RAPT_FORWARD));
+    assert_holds(logged(), "no pack holds brief_forward");
+    many.kernels = "family=brief";
+    assert_fails(plan_and_run(&many, RAPT_FORWARD), RAPT_NO_COMPILER, "no pack has");
+}
+
 TEST(only_sm_87_runs_its_code) {
     write_pack(PACK, (const char *[]){"sm_80", "sm_87", NULL}, plain_problem(RAPT_CUDA, 2, 300));
     assert_ok(rapt_pack_load(PACK));

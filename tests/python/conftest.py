@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import rapt
-from targets import SLOW, pytest_pyfunc_call, target  # noqa: F401
+from targets import SLOW, pytest_collection_modifyitems, pytest_pyfunc_call, target  # noqa: F401
 
 GPU_FAMILIES = ("hopper", "portable")
 

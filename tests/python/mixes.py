@@ -109,12 +109,22 @@ def without(factors, *names):
 
 WIDE_DIMS = ((64, 64), (2, 1), (24, 8), (96, 96), (127, 129), (160, 320))
 ALIGNED_DIMS = (*TRAINING["dims"][:5], (40, 104))
+NOT_BRIEF = ("mask", "block_mask", "dropout", "fp32_results", "misaligned", "max_logit")
 SUITES = {
     "training": Suite(TRAINING, TRAINING_FREE),
     # What the Hopper family takes.
     "aligned": Suite(
         TRAINING | {"type": ("bf16", "fp16"), "dims": ALIGNED_DIMS, "misaligned": (False,)},
         TRAINING_FREE,
+    ),
+    # What the brief family takes, in batches that its blocks must walk.
+    "brief": Suite(
+        TRAINING
+        | {"type": ("bf16", "fp16"), "dims": ((32, 32), (64, 64), (40, 8), (72, 128))}
+        | dict.fromkeys(NOT_BRIEF, (False,)),
+        TRAINING_FREE
+        | {"lengths": ("whole",), "chunk": (False,), "positions": (False,)}
+        | {"crowd": ((3, 400), (9, 70), (9, 70), (40, 20))},  # the most sequences, and tokens
     ),
     "serving": Suite(SERVING, SERVING_FREE, serving=True),
     # More choices, all drawn freely. Nearly every mix needs kernels of its own on a GPU.
@@ -158,8 +168,9 @@ class Mix:
         # For the details that select a kernel: the same in all mixes of one configuration.
         self.steady = random.Random(str([self.choices.get(name) for name in TRAINING]))
         self.generator = torch.Generator().manual_seed(seed)
-        self.longest = longest // 2 if max(c.dims) > 128 else longest
-        self.dtype, self.batch = TYPES[c.type], rng.randint(1, 3)
+        most_sequences, most_tokens = self.choices.get("crowd", (3, longest))
+        self.longest = min(longest // 2 if max(c.dims) > 128 else longest, most_tokens)
+        self.dtype, self.batch = TYPES[c.type], rng.randint(1, most_sequences)
         self.kv_heads = 1 if c.heads == "one" else rng.randint(1 + (c.heads == "grouped"), 2)
         self.heads = self.kv_heads * (1 if c.heads == "equal" else rng.randint(2, 3))
         self.options = {}

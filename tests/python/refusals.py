@@ -20,7 +20,16 @@ FEATURES = {
     "dropout": lambda q, k, o: o.get("dropout"),
     "invariant": lambda q, k, o: o.get("invariant"),
     "any_layout": lambda q, k, o: o.get("any_layout"),
+    "e4m3": lambda q, k, o: q.dtype == E4M3,
+    "wide_out": lambda q, k, o: o.get("out_dtype") == F32 != q.dtype,
+    "chunk": lambda q, k, o: o.get("chunk"),
+    "offsets": lambda q, k, o: o.keys() & {"q_offsets", "k_offsets"},
+    "starts": lambda q, k, o: o.keys() & {"q_starts", "k_starts"},
+    "lengths": lambda q, k, o: any(name.endswith(("_lengths", "_length_sums")) for name in o),
+    "positions": lambda q, k, o: o.keys() & {"q_positions", "k_positions"},
 }
+for _name in ("mask", "block_mask", "mask_mod", "draft_mask", "page_table", "cache_index"):
+    FEATURES[_name] = lambda q, k, o, name=_name: name in o
 
 
 @functools.cache
@@ -38,9 +47,38 @@ def is_aligned(x):
     return x.stride(-1) == 1 and all(n * x.element_size() % 16 == 0 for n in sizes)
 
 
+def has_unaligned_rows(call, backward):
+    outputs = {"out", *call.gradients} & {"out", "d_q", "d_k", "d_v"}
+    return not all(map(is_aligned, [*call.inputs.values(), *[call.d_out] * backward])) or any(
+        call.layouts.get(name) in ("inner_stride_2", "misaligned") for name in outputs
+    )
+
+
+def brief_limits(call, backward):
+    q, k, v = call.inputs.values()
+    d_bias = call.gradients.get("d_bias")
+    whole = (len(q) if q.dim() == 4 else 1, q.shape[-2], q.shape[-3], k.shape[-3])
+    shape = whole if d_bias is None else (1, 1, 1, *d_bias.shape)[-4:]
+    batch, heads, *others = (size < extent for size, extent in zip(shape, whole, strict=True))
+    roomy = max(q.shape[-1], v.shape[-1]) <= 64
+    grouped_queries = q.shape[-3] * q.shape[-2] // k.shape[-2]
+    return {
+        "many keys": k.shape[-3] > 512,
+        "wide heads": max(q.shape[-1], v.shape[-1]) > 128,
+        "unaligned rows": has_unaligned_rows(call, backward),
+        "huge strides": any(max(x.stride()) >= 2**31 for x in (q, k, v)),
+        "fp32 gradients": backward and call.grad_dtype == F32,
+        "this sum of d_bias": any(others) or (heads and not batch and whole[0] > 1),
+        "a summed d_bias this large": (batch or heads) and grouped_queries > (512 if roomy else 32),
+        "deterministic dQ over several tiles of keys": call.options.get("deterministic")
+        and "d_q" in call.gradients
+        and k.shape[-3] > (64 if roomy and not (batch or heads) else 16),
+    }
+
+
 def hopper_limits(call, backward):
     (q, k, v), o = call.inputs.values(), call.options
-    tensors, outputs = [q, k, v, *[call.d_out] * backward], ["out", *call.gradients]
+    tensors = [q, k, v, *[call.d_out] * backward]
     dims, fp8 = (q.shape[-1], v.shape[-1]), q.dtype == E4M3
     scale, cap = abs(o.get("scale", dims[0] ** -0.5)), o.get("softcap", 0)
     hides_first_keys = o.get("window", [None])[0] is not None or o.keys() & {
@@ -51,12 +89,7 @@ def hopper_limits(call, backward):
     sequences = len(o.get("q_offsets", ())) - 1
     return {
         "wide heads": max(dims) > (256 if backward or k.element_size() == 1 else 512),
-        "unaligned rows": not all(map(is_aligned, tensors))
-        or any(
-            call.layouts.get(name) in ("inner_stride_2", "misaligned")
-            for name in outputs
-            if name in ("out", "d_q", "d_k", "d_v")
-        ),
+        "unaligned rows": has_unaligned_rows(call, backward),
         "tokens that share an address": any(x.shape[-3] > 1 and not x.stride(-3) for x in tensors),
         "dropout in fp8": fp8 and o.get("dropout"),
         "invariant fp8 that hides its first keys": fp8 and o.get("invariant") and hides_first_keys,
@@ -76,7 +109,7 @@ def decode_limits(call, _):
     }
 
 
-LIMITS = {"hopper": hopper_limits, "decode": decode_limits}
+LIMITS = {"brief": brief_limits, "hopper": hopper_limits, "decode": decode_limits}
 
 
 def predicted(family, arch, call):
@@ -85,9 +118,10 @@ def predicted(family, arch, call):
     lists = lists_of(arch)
     backward = bool(call.gradients) and (family, "bwd") in lists
     features = {word for word, has in FEATURES.items() if has(q, k, call.options)}
-    unlisted = features - lists[family, "fwd"]
+    unlisted = (features | set(call.extras) & {"max_logit"}) - lists[family, "fwd"]
     if backward:
         features |= {"wide_d_out"} if call.d_out.dtype != q.dtype else set()
+        features |= {"d_captured" for name in call.gradients if name.startswith("d_captured")}
         unlisted |= features - {"splits"} - lists[family, "bwd"]
     limits = LIMITS[family](call, backward) if family in LIMITS else {}
     return [*sorted(unlisted), *(name for name, passed in limits.items() if passed)]

@@ -22,7 +22,7 @@ import rapt
 from mixes import SUITES, Mix
 from targets import TARGETS, PredictedRefusal, compare
 
-DEFAULT_SUITES = {"hopper": "aligned", "decode": "aligned"}  # by family
+DEFAULT_SUITES = {"brief": "brief", "hopper": "aligned", "decode": "aligned"}  # by family
 HANG_SECONDS = 300
 ROUND = 500
 

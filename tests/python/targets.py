@@ -6,6 +6,7 @@ emulated H100 and an emulated MI300. $RAPT_TARGETS, such as "hopper,portable", p
 
 import contextlib
 import os
+import re
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -100,9 +101,11 @@ TARGETS = {
     for t in (
         Target("cpu", "cpu"),
         Target("gpu", "cuda"),
+        Target("brief", "cuda", "brief"),
         Target("hopper", "cuda", "hopper"),
         Target("portable", "cuda", "portable"),
         Target("emulated", "cpu", emulated=1),
+        Target("emulated-brief", "cpu", "brief", emulated=1),
         Target("emulated-hopper", "cpu", "hopper", emulated=1),
         Target("emulated-decode", "cpu", "decode", emulated=1),
         Target("emulated-portable", "cpu", "portable", emulated=1),
@@ -111,11 +114,12 @@ TARGETS = {
 }
 EMULATING = "emulator" in os.environ.get("RAPT_CUDA_DRIVER", "")
 SLOW = os.environ.get("RAPT_SLOW") == "1"
-USUAL = "cpu,gpu,hopper,portable"
+USUAL = "cpu,gpu,brief,hopper,portable"
 if EMULATING:
     # Host arrays go to the first card of a kind.
     os.environ.setdefault("RAPT_EMULATOR_FIRST", "sm_90")
-    USUAL = "emulated-hopper,emulated-decode,emulated-portable,emulated-amd"
+    USUAL = "emulated-brief,emulated-hopper,emulated-decode,emulated-portable,emulated-amd"
+BRIEF_TESTS = "test_(contract_values|contract_memory(?!.*skewed)|features|accuracy|training_mixes)"
 CHOSEN = [TARGETS[name] for name in os.environ.get("RAPT_TARGETS", USUAL).split(",")]
 
 
@@ -128,6 +132,16 @@ def target(request):
     assert EMULATING or not request.param.emulated, "run the tests under build/emulate"
     with request.param.active():
         yield request.param
+
+
+def pytest_collection_modifyitems(items):
+    """The brief family has a short list, and would refuse nearly all of the other tests."""
+
+    def is_wanted(item):
+        target = getattr(getattr(item, "callspec", None), "params", {}).get("target")
+        return getattr(target, "family", None) != "brief" or re.search(BRIEF_TESTS, item.nodeid)
+
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -19,7 +19,7 @@ typedef struct config {
 _Static_assert(sizeof(config) <= sizeof((rapt_choice){0}.config), "the choice holds the config");
 
 static rapt_features takes(const rapt_target *target, rapt_pass pass) {
-    if (target->device != RAPT_CUDA) return 0;
+    if (target->device != RAPT_CUDA || pass > RAPT_BACKWARD) return 0;
     rapt_features both = RAPT_FEATURE(CAUSAL) | RAPT_FEATURE(TOP_LEFT) | RAPT_FEATURE(WINDOW) |
                          RAPT_HOOK_FEATURES | RAPT_FEATURE(BIAS) | RAPT_FEATURE(SINKS) |
                          RAPT_FEATURE(DETERMINISTIC);
