@@ -78,7 +78,7 @@ static const char *refusal(const rapt_target *target, const rapt_problem *p, rap
         return "there are too many tiles to number";
     rapt_brief_shape s;
     if (!rapt_brief_shape_for(target, p, pass, &(rapt_settings){0}, &s))
-        return "the sums of d_bias do not fit on chip";
+        return "no tile fits on chip, with the sums of d_bias if there are any";
     return unsuited(p, &s);
 }
 

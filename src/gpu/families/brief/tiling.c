@@ -40,7 +40,10 @@ static int registers(const rapt_target *target, const rapt_problem *p, const rap
     rapt_features has = rapt_features_of(p);
     int scores = 8 * s->key_blocks, rows = s->dim / 2;
     int count = 56 + (rapt_needs_more_registers(target) ? 16 : 0) +
-                (has & RAPT_HOOK_FEATURES ? 24 : 0) + (s->bias_type ? 8 : 0);
+                (p->score_mod               ? 24
+                 : has & RAPT_HOOK_FEATURES ? 8
+                                            : 0) +
+                (s->bias_type ? 8 : 0);
     if (!s->backward) return count + scores + rows + rows / 2;
     int patches = rapt_ceil_div(2 * s->key_blocks, s->warps) * rows;
     int first_half = scores * (RAPT_HAS_DERIVATIVE(has) ? 2 : 1) + rows + rows / 2;
