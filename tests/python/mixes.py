@@ -368,6 +368,8 @@ class Mix:
             o["softcap"] = rng.choice((0.5, 5.0, 50.0))
         if c.bias:
             shape = self.score_shape(self.len_q, self.len_k)
+            if "crowd" in self.choices and "d_bias" in o["gradients"]:  # as the brief kernels sum
+                shape[1:] = self.heads if shape[0] > 1 else shape[1], self.len_q, self.len_k
             bias = torch.where(
                 self.uniform(*shape) < rng.choice((0, 0.1)), -INF, self.normal(*shape)
             )

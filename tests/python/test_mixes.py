@@ -42,7 +42,7 @@ def test_training_mixes(target, part):
     seeds = range(part, sample(target, MIXES, 60 if target.family == "brief" else 100), 4)
     refused = assert_right(target, None, seeds)
     # Each family gets a suite that it takes whole, but decoding has no dropout, and the brief
-    # kernels sum only some shapes of d_bias.
+    # kernels have limits that depend on the lengths.
     assert refused <= {"decode": len(seeds), "brief": len(seeds) // 2}.get(target.family, 0)
 
 
