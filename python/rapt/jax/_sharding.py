@@ -15,6 +15,8 @@ from rapt._types import Array
 from rapt.jax._call import Pass, result_outlines
 from rapt.jax._mapping import run_locally
 
+_NO_MESH = jax.sharding.AbstractMesh((), ())
+
 Shape = tuple[int, ...]
 # For each letter that is sharded, the mesh's axes that it lies over.
 Split = dict[str, tuple[str, ...]]
@@ -110,7 +112,12 @@ def _run_partitioned(call: Pass, *arrays: Array) -> tuple[Array, ...]:
     def partition(mesh: Any, inputs: Any, results: Any) -> Any:
         split = layout.split(mesh, [x.sharding.spec for x in inputs])
         given, made = (tuple(NamedSharding(mesh, x) for x in side) for side in layout.specs(split))
-        return mesh, partial(layout.run_part, split), made, given
+
+        def run_part(*own: Array) -> tuple[Array, ...]:
+            with jax.sharding.use_abstract_mesh(_NO_MESH):  # the caller's may have explicit axes
+                return layout.run_part(split, *own)
+
+        return mesh, run_part, made, given
 
     run = custom_partitioning(lambda *own: tuple(run_locally(call, *own)))
     run.def_partition(partition, sharding_rule=layout.rule())
