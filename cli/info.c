@@ -19,6 +19,11 @@ static void print_device(rapt_device kind, int32_t index) {
     printf("%s (%s), %" PRId64 " %s, %.1f GiB\n", info.name, info.arch, info.processors,
            kind == RAPT_CPU ? "threads" : "multiprocessors", (double)info.memory_bytes / (1 << 30));
     printf("  kernels: %s\n", info.families);
+    if (strstr(info.families, PROVEN_FAMILY)) {
+        puts("  The " PROVEN_FAMILY
+             " kernels run only where a tuning file asks for them. To check them on\n"
+             "  this card and write one: " PROVING_COMMAND);
+    }
 }
 
 static void print_compiler(rapt_device kind) {

@@ -7,8 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define FOR_ALL (FOR_CHECK | FOR_BENCH | FOR_TUNE)
-#define FOR_TIMED (FOR_BENCH | FOR_TUNE)
+#define FOR_TUNERS (FOR_TUNE | FOR_PROVING)
+#define FOR_ALL (FOR_CHECK | FOR_BENCH | FOR_TUNERS)
+#define FOR_TIMED (FOR_BENCH | FOR_TUNERS)
 
 typedef enum flag_kind { SWITCH, TEXT, TEXTS, DEVICE, WHOLE, REAL } flag_kind;
 
@@ -31,7 +32,7 @@ static const flag flags[] = {
     {"kernels", "SETTINGS", TEXTS, FOR_TUNE, AT(kernels), 0, 0, "settings to hold fixed"},
     {"kernels", "SETTINGS", TEXTS, FOR_CHECK | FOR_BENCH | FOR_COMPILE, AT(kernels), 0, 0,
      "such as family=portable; repeat it to compare, with '' for the default"},
-    {"output", "FILE", TEXT, FOR_TUNE, AT(output), 0, 0, "the tuning file to add to; also -o"},
+    {"output", "FILE", TEXT, FOR_TUNERS, AT(output), 0, 0, "the tuning file to add to; also -o"},
     {"steps", "N", WHOLE, FOR_TUNE, AT(steps), 1, 100, "the most steps of a search (default 4)"},
     {"arch", "LIST", TEXTS, FOR_COMPILE, AT(archs), 0, 0, "such as sm_80,sm_90,gfx942"},
     {"output", "PACK", TEXT, FOR_COMPILE, AT(output), 0, 0, "the pack to write; also -o"},
@@ -210,7 +211,8 @@ rapt_status options_read(int argc, char **argv, int command, const char *builtin
             RAPT_TRY(read_flag(argc, argv, &at, command, o));
         } else if (!strcmp(argv[at], "-h")) {
             o->help = true;
-        } else if (!strcmp(argv[at], "-o") && command & (FOR_TUNE | FOR_COMPILE) && at + 1 < argc) {
+        } else if (!strcmp(argv[at], "-o") && command & (FOR_TUNERS | FOR_COMPILE) &&
+                   at + 1 < argc) {
             o->output = argv[++at];
         } else {
             RAPT_REQUIRE(argv[at][0] != '-' || !argv[at][1], "%.60s is not an option of %s",

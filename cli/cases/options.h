@@ -5,7 +5,7 @@
 #include "cases/case.h"
 #include "cases/device.h"
 
-enum { FOR_CHECK = 1, FOR_BENCH = 2, FOR_TUNE = 4, FOR_COMPILE = 8 };
+enum { FOR_CHECK = 1, FOR_BENCH = 2, FOR_TUNE = 4, FOR_COMPILE = 8, FOR_PROVING = 16 };
 
 typedef struct text_list {
     int64_t count;

@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-/* Between them, on sm_90, these make each family ask for every setting that it has. */
+/* Between them, on its own card, these make each family ask for every setting that it has. */
 static const char *const probes[] = {"len_q=1 len_k=4096 passes=fwd", "dtype=e4m3 dim=128",
                                      "dim=64 bias=1xHxQxK", "dim=256"};
 
@@ -18,10 +18,11 @@ static bool takes(const rapt_family *family, const char *probe, rapt_pass pass,
     attention_case c;
     rapt_build build;
     rapt_problem given, problem;
+    const char *arch = family == &rapt_blackwell_family ? "sm_100" : "sm_90";
     case_init(&c);
     snprintf(settings.family, sizeof settings.family, "%s", family->name);
     if (!case_set(&list, &c, "extra", probe) && !case_list_add(&list, &c) &&
-        list.cases->passes & BIT(pass) && !rapt_build_parse("sm_90", &build) &&
+        list.cases->passes & BIT(pass) && !rapt_build_parse(arch, &build) &&
         !case_problem(list.cases, RAPT_CUDA, pass, &given) &&
         !rapt_problem_read(&given, pass, RAPT_PLANNING, &problem)) {
         rapt_select(&build.target, &problem, pass, &settings, &selection);

@@ -13,6 +13,7 @@
 #define SEARCHES_AT_ONCE 6
 
 static const char help[] = "usage: rapt tune [FILE...] -o TUNING [options] [keys]\n"
+                           "       " PROVING_COMMAND "\n"
                            "       rapt tune show [TUNING...]\n"
                            "       rapt tune merge TUNING... -o TUNING\n"
                            "       rapt tune prune TUNING [-o TUNING]\n\n"
@@ -36,7 +37,7 @@ typedef struct tuner {
     bool failed;
 } tuner;
 
-static void stay_quiet(const trial_set *set) {
+void stay_quiet(const trial_set *set) {
     (void)set;
 }
 
@@ -66,6 +67,12 @@ static void announce(tuner *me, const attention_case *c, rapt_pass pass) {
            pass == RAPT_FORWARD ? "fwd" : "bwd");
 }
 
+const char *case_takes_no_tuning(const attention_case *c) {
+    if (c->invariant) return "invariant mode takes no tuning";
+    return c->score_mod.count || c->mask_mod.count ? "a call with a function takes no tuning"
+                                                   : NULL;
+}
+
 /* Sets *reason, or fails, if the case needs no search. */
 static rapt_status prepare(const tuner *me, search *s, const char **reason) {
     rapt_problem given;
@@ -78,8 +85,7 @@ static rapt_status prepare(const tuner *me, search *s, const char **reason) {
         *reason = "an earlier case is of the same class";
     }
     if (rapt_tuning_get(&me->table, &s->entry)) *reason = "the file already has its class";
-    if (given.score_mod || given.mask_mod) *reason = "a call with a function takes no tuning";
-    if (s->c->invariant) *reason = "invariant mode takes no tuning";
+    if (case_takes_no_tuning(s->c)) *reason = case_takes_no_tuning(s->c);
     if (case_flops(s->c, s->pass) == 0) *reason = "it has nothing to do";
     return *reason ? RAPT_OK : search_describe(s, &s->fixed, &s->best);
 }
@@ -189,12 +195,16 @@ static bool finish_settled(tuner *me) {
     return ran;
 }
 
-static rapt_status check_options(tuner *me) {
-    const options *o = me->options;
+rapt_status tuning_check_output(const options *o) {
     RAPT_REQUIRE(o->output, "give -o FILE, the tuning file to add to");
     RAPT_REQUIRE(!is_standard_output(o->output), "%s gets the report, so -o needs another file",
                  o->output);
-    RAPT_TRY(rapt_file_check_savable(o->output));
+    return rapt_file_check_savable(o->output);
+}
+
+static rapt_status check_options(tuner *me) {
+    const options *o = me->options;
+    RAPT_TRY(tuning_check_output(o));
     RAPT_REQUIRE(o->kernels.count < 2, "--kernels fixes settings, so give it at most once");
     for (int64_t i = 0; i < 2 * o->cases.count; i++) {
         const attention_case *c = &o->cases.cases[i / 2];
@@ -245,6 +255,7 @@ static int tune(tuner *me) {
 
 int tune_command(int argc, char **argv) {
     if (argc > 1 && is_tuning_file_command(argv[1])) return tuning_file_command(argc - 1, argv + 1);
+    if (argc > 1 && !strcmp(argv[1], PROVEN_FAMILY)) return proving_command(argc - 1, argv + 1);
     options o;
     tuner me = {.options = &o};
     int status = EXIT_SUCCESS;

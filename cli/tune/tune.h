@@ -48,6 +48,19 @@ rapt_status tuning_read_checked(const char *path, rapt_tuning_table *table);
 bool is_tuning_file_command(const char *word);
 int tuning_file_command(int argc, char **argv);
 
+/* tune.c */
+/* A trial_set's `begin` that prints nothing. */
+void stay_quiet(const trial_set *set);
+/* Null, or why no entry would apply to the case. */
+const char *case_takes_no_tuning(const attention_case *c);
+/* Fails unless -o names a file that can be written. */
+rapt_status tuning_check_output(const options *o);
+
+/* proving.c */
+#define PROVEN_FAMILY "blackwell"
+#define PROVING_COMMAND "rapt tune " PROVEN_FAMILY " -o TUNING"
+int proving_command(int argc, char **argv);
+
 /* Less than this much faster is taken for noise. */
 #define LEAST_GAIN 1.01
 

@@ -33,3 +33,29 @@ grep 'stages=2' fixed | grep 'tile_k=32'
 cp cases before
 "$rapt" tune cases -o cases && exit 1
 cmp cases before
+
+# `rapt tune blackwell` writes nothing if a check or a timed case is wrong.
+for wrong in d128 four-stages d64-causal-512; do
+    B200=$wrong "$rapt" tune blackwell -o b200 > log 2>&1 && exit 1
+    grep 'nothing was written' log
+    test ! -e b200
+done
+
+# Its entries turn the kernels on where they won, for larger problems too, and nowhere else.
+B200=none "$rapt" tune blackwell -o b200
+chosen() {
+    RAPT_TUNING=b200 "$rapt" compile --arch sm_100 --list --dim 128 --causal "$@" > log
+    grep -c 'blackwell_.*ward' log
+}
+test "$(chosen --heads 32 --len 8k --passes fwd)" = 1
+test "$(chosen --heads 32 --len 8k --passes bwd)" = 0
+test "$(chosen --heads 32 --len 200 --passes fwd)" = 0
+test "$(chosen --heads 32 --len 8k --passes fwd --dtype fp32)" = 0
+
+# A larger case that loses takes its own class out again.
+B200=none "$rapt" tune blackwell -o b200 --heads 64 --len 8k --dim 128 --causal
+test "$(chosen --heads 64 --len 8k --passes fwd)" = 0
+test "$(chosen --heads 32 --len 8k --passes fwd)" = 1
+
+B200=none "$rapt" tune blackwell -o cases && exit 1
+cmp cases before

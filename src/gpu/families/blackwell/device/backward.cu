@@ -18,8 +18,8 @@
 #include "gpu/families/blackwell/device/backward_scores.h"
 
 /* A thread of each of the four warpgroups: 512 in all. */
-#define SCORE_REGISTERS 160
-#define DQ_REGISTERS 152
+#define SCORE_REGISTERS 176
+#define DQ_REGISTERS 120
 #define OTHER_REGISTERS 40
 
 RAPT_INLINE tile_record describe_tile(const rapt_problem *p, scheduled_work work) {
@@ -98,7 +98,26 @@ RAPT_INLINE void load_tiles(const blackwell_backward_arguments *a) {
     }
 }
 
-/* The lanes of dQ are queries. It is read whole at once, since dP waits for its columns. */
+/* The lanes of dQ are queries. dP waits for its columns, so as many are read at once as the
+ * registers hold, and only one chunk is added before the last is read. `sums` may be null. */
+RAPT_INLINE void add_step_gradients(float *sums, uint32_t products) {
+    const int chunks = DIM_QK / CHUNK, held = rapt_min(DIM_QK, TILE - CHUNK);
+    float dq[TILE];
+    rapt_tmem_load(dq, held, products);
+    rapt_tmem_await_loads(dq, held);
+    RAPT_EACH (chunk, chunks) {
+        if (chunk == (held < DIM_QK)) {
+            rapt_tmem_load(dq + held, DIM_QK - held, products + held);
+            rapt_tmem_await_loads(dq + held, DIM_QK - held);
+            hand_over_tmem(DQ_EMPTY);
+        }
+        RAPT_EACH (quad, CHUNK / 4) {
+            int dim = chunk * CHUNK + 4 * quad;
+            if (sums) rapt_atomic_add4(sums + dim * TILE, dq + dim);
+        }
+    }
+}
+
 RAPT_INLINE void add_query_gradients(const blackwell_backward_arguments *a) {
     uint32_t products = own_address(DP_COLUMN);
     int parity = 0;
@@ -106,16 +125,11 @@ RAPT_INLINE void add_query_gradients(const blackwell_backward_arguments *a) {
         const tile_record *record = record_of(tile);
         RAPT_NO_UNROLL
         for (step_walk at = start_walk(&a->p, record); at.left > 0; walk_on(&at), parity ^= 1) {
-            float dq[TILE];
+            float *sums = NULL;
+            if (a->w.query_sums && at.block * TILE + own_lane() < record->band.columns)
+                sums = blackwell_query_sums(&a->w, entry_of(a, record, &at), 0, own_lane());
             take_over_tmem(DQ_FULL, parity);
-            rapt_tmem_load(dq, DIM_QK, products);
-            rapt_tmem_await_loads(dq, DIM_QK);
-            hand_over_tmem(DQ_EMPTY);
-            if (!a->w.query_sums || at.block * TILE + own_lane() >= record->band.columns) continue;
-            int64_t entry = entry_of(a, record, &at);
-            RAPT_EACH (quad, DIM_QK / 4)
-                rapt_atomic_add4(blackwell_query_sums(&a->w, entry, quad, own_lane()),
-                                 dq + 4 * quad);
+            add_step_gradients(sums, products);
         }
     }
 }
@@ -222,7 +236,7 @@ RAPT_INLINE void backward(const blackwell_backward_arguments *a) {
             load_tiles(a);
         }
     } else if (warp >= SUMS_WARP) {
-        rapt_take_registers(DQ_REGISTERS);
+        rapt_give_registers(DQ_REGISTERS);
         add_query_gradients(a);
         leave_tmem();
     } else {
