@@ -109,7 +109,7 @@ def without(factors, *names):
 
 WIDE_DIMS = ((64, 64), (2, 1), (24, 8), (96, 96), (127, 129), (160, 320))
 ALIGNED_DIMS = (*TRAINING["dims"][:5], (40, 104))
-NOT_BRIEF = ("mask", "block_mask", "dropout", "fp32_results", "misaligned", "max_logit")
+NOT_BRIEF = ("block_mask", "dropout", "fp32_results", "misaligned", "max_logit")
 SUITES = {
     "training": Suite(TRAINING, TRAINING_FREE),
     # What the Hopper family takes.

@@ -21,8 +21,8 @@ _Static_assert(sizeof(config) <= sizeof((rapt_choice){0}.config), "the choice ho
 static rapt_features takes(const rapt_target *target, rapt_pass pass) {
     if (target->device != RAPT_CUDA || pass > RAPT_BACKWARD) return 0;
     rapt_features both = RAPT_FEATURE(CAUSAL) | RAPT_FEATURE(TOP_LEFT) | RAPT_FEATURE(WINDOW) |
-                         RAPT_HOOK_FEATURES | RAPT_FEATURE(BIAS) | RAPT_FEATURE(SINKS) |
-                         RAPT_FEATURE(DETERMINISTIC);
+                         RAPT_HOOK_FEATURES | RAPT_FEATURE(BIAS) | RAPT_FEATURE(MASK) |
+                         RAPT_FEATURE(SINKS) | RAPT_FEATURE(DETERMINISTIC);
     return pass == RAPT_FORWARD ? both : both | RAPT_FEATURE(D_LSE) | RAPT_FEATURE(D_BIAS);
 }
 
@@ -67,6 +67,8 @@ static const char *unsummable_bias(const rapt_problem *p, const rapt_brief_shape
 static const char *unsuited(const rapt_problem *p, const rapt_brief_shape *s) {
     if (s->backward && s->key_tiles > 1 && p->d_q.type && p->flags & RAPT_DETERMINISTIC)
         return "its backward pass is deterministic only if the keys fit one tile";
+    if (s->masks == RAPT_BRIEF_MASKS_KEYS && p->mask.stride[RAPT_TOKEN_AXIS])
+        return "mask must be the same for every query, as when planned";
     return unsummable_bias(p, s) ? unsummable_bias(p, s) : narrow_tensor(p);
 }
 

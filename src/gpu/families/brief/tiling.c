@@ -95,6 +95,9 @@ bool rapt_brief_shape_for(const rapt_target *target, const rapt_problem *p, rapt
     *s = (rapt_brief_shape){.backward = pass == RAPT_BACKWARD,
                             .dim = 16 * blocks_of(p->dim_qk > p->dim_v ? p->dim_qk : p->dim_v),
                             .bias_type = (int)p->bias.type};
+    if (p->mask.type)
+        s->masks =
+            p->mask.stride[RAPT_TOKEN_AXIS] ? RAPT_BRIEF_MASKS_SCORES : RAPT_BRIEF_MASKS_KEYS;
     if (p->d_bias.type) {
         bool summed = (!p->d_bias.stride[RAPT_BATCH_AXIS] && p->batch > 1) ||
                       (!p->d_bias.stride[RAPT_HEAD_AXIS] && p->heads_q > 1);
@@ -124,6 +127,7 @@ void rapt_brief_variant(const rapt_problem *p, const rapt_brief_shape *s, rapt_v
     rapt_name_text(v, "_d%d_%dx%d_t%d_s%d_o%d", s->dim, 16 * s->warps, 16 * s->key_blocks,
                    s->key_tiles, s->steps, s->occupancy);
     rapt_name_word(v, "kept", s->keeps_keys);
+    rapt_name_word(v, s->masks == RAPT_BRIEF_MASKS_KEYS ? "keymask" : "mask", s->masks);
 #define DEFINE(field, macro) rapt_define(v, #macro, s->field);
     RAPT_BRIEF_FIELDS(DEFINE)
 #undef DEFINE

@@ -125,8 +125,10 @@ RAPT_INLINE void differentiate(const rapt_brief_arguments *a, corner at, int sta
     rapt_tile k = key_tile(at.batch & 1, 0), v = key_tile(at.batch & 1, 1);
     rapt_operand held[DIM_BLOCKS];
     rapt_sum s[KEY_BLOCKS], derivatives[KEY_BLOCKS], d_q[DIM_BLOCKS];
+    const key_mask mask = read_key_mask(p, at);
     hold_rows(held, query_tile(stage, 0));
     make_scores(p, &seen, at, held, k, 0, KEY_BLOCKS, s, derivatives);
+    mask_scores(p, at, &mask, 0, KEY_BLOCKS, s);
     hide_scores(&seen, at.key, KEY_BLOCKS, s);
 
     float deltas[RAPT_LANE_ROWS];

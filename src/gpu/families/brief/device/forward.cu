@@ -76,11 +76,13 @@ RAPT_INLINE void attend(const rapt_problem *p, const sight *seen, corner at, rap
                         int stage, softmax *rows, rapt_sum *out) {
     rapt_operand q[DIM_BLOCKS];
     rapt_sum s[KEY_BLOCKS];
+    const key_mask mask = read_key_mask(p, at);
     hold_rows(q, queries);
     make_scores(p, seen, at, q, key_tile(stage, 0), 0, STRIP, s, NULL);
     RAPT_EACH (strip, STRIPS) {
         int first = strip * STRIP, next = first + STRIP;
         float less[RAPT_LANE_ROWS];
+        mask_scores(p, at, &mask, first, STRIP, s + first);
         hide_scores(seen, at.key + 16 * first, STRIP, s + first);
         follow_maximum(rows, s + first, out);
         subtract_huge(rows, s + first, less);

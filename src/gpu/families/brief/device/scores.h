@@ -127,4 +127,41 @@ RAPT_INLINE void hide_scores(const sight *seen, int key, int count, rapt_sum *s)
     }
 }
 
+/* The usual mask hides padded keys, and is the same for every query. Each lane reads some of the
+ * tile's row of it ahead of time. */
+typedef struct key_mask {
+    uint32_t kept[RAPT_BRIEF_MOST_KEY_BLOCKS / 2];
+} key_mask;
+
+RAPT_INLINE key_mask read_key_mask(const rapt_problem *p, corner at) {
+    key_mask mask = {{0}};
+    RAPT_EACH (word, MASKS == RAPT_BRIEF_MASKS_KEYS ? rapt_ceil_div(KEY_BLOCKS, 2) : 0) {
+        int key = rapt_min(at.key + 32 * word + rapt_lane(), (int)p->len_k - 1);
+        int64_t offset = rapt_offset(&p->mask, at.batch, 0, at.head, key);
+        mask.kept[word] = ((const uint8_t *)p->mask.data)[offset];
+    }
+    return mask;
+}
+
+/* Sets to -inf what the mask hides, of `count` blocks from `first` on. */
+RAPT_INLINE void mask_scores(const rapt_problem *p, corner at, const key_mask *mask, int first,
+                             int count, rapt_sum *s) {
+    RAPT_EACH (i, MASKS ? count : 0) {
+        int block = first + i;
+        uint32_t keys = 0;
+        if (MASKS == RAPT_BRIEF_MASKS_KEYS)
+            keys = (uint32_t)rapt_ballot(mask->kept[block / 2]) >> rapt_lane_column();
+        RAPT_EACH (r, RAPT_LANE_ROWS) {
+            int query = rapt_min(at.query + rapt_row(r), (int)p->len_q - 1);
+            RAPT_EACH (c, RAPT_LANE_COLUMNS) {
+                int key = rapt_min(at.key + 16 * block + rapt_column(c), (int)p->len_k - 1);
+                bool kept = MASKS == RAPT_BRIEF_MASKS_KEYS
+                                ? keys >> (block % 2 * 16 + rapt_column_step(c)) & 1
+                                : rapt_mask_keeps(p, at.batch, at.head, query, key);
+                if (!kept) s[i].at[r][c] = -RAPT_INFINITY;
+            }
+        }
+    }
+}
+
 #endif

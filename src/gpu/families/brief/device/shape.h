@@ -19,9 +19,13 @@
     X(keeps_keys, KEEPS_KEYS) /* it walks the queries, not the batch */                            \
     X(steps, STEPS)           /* for each batch entry, at most; 1 if it keeps its keys */          \
     X(strip, STRIP)           /* key blocks that forward takes at once */                          \
+    X(masks, MASKS)                                                                                \
     X(bias_gradient, BIAS_GRADIENT)                                                                \
     X(occupancy, OCCUPANCY)
 
+#define RAPT_BRIEF_MOST_KEY_BLOCKS 8
+
+enum { RAPT_BRIEF_NO_MASK, RAPT_BRIEF_MASKS_KEYS, RAPT_BRIEF_MASKS_SCORES };
 enum { RAPT_BRIEF_NO_D_BIAS, RAPT_BRIEF_WRITES_D_BIAS, RAPT_BRIEF_SUMS_D_BIAS };
 
 #define RAPT_BRIEF_MEMBER(field, macro) int field;
