@@ -160,6 +160,11 @@ static rapt_status check_qualifiers(const attention_case *c, bool has_fp8) {
         {c->descale, has_fp8, "descale needs an fp8 dtype or kv_type"},
         {c->token_descale, has_fp8, "token_descale needs an fp8 dtype or kv_type"},
         {c->shared_prefix, c->page, "shared_prefix needs page"},
+        {c->key_block || c->shared_indices || c->any_indices, c->indices,
+         "key_block, shared_indices and any_indices need indices"},
+        {c->fp8_rows, c->heads_kv == 1 && c->dim_v == 512 && !c->kv_type &&
+             ((c->fp8_rows == 656 && c->dim_qk == 576) || (c->fp8_rows == 584 && c->dim_qk == 512)),
+         "fp8_rows must be 656 with dim_qk 576, or 584 with 512; it needs dim_v 512, heads_kv 1 and no kv_type"},
         {c->layout_of, c->layout, "layout_of needs layout"},
         {c->v_in_k, c->dim_v <= c->dim_qk, "v_in_k needs dim_v to be at most dim_qk"},
         {c->v_in_k, c->v_mean == 0, "v_in_k leaves v no mean of its own"},
@@ -185,6 +190,7 @@ static rapt_status settle(case_list *owner, attention_case *c) {
     if (!c->append) c->append = packed_tokens(&c->new_keys, c->batch);
     if (!c->heads_kv) c->heads_kv = c->heads_q;
     if (!c->dim_v) c->dim_v = c->dim_qk;
+    if (c->fp8_rows) c->v_in_k = true;
     RAPT_REQUIRE(c->heads_q && c->dim_qk, "heads_q and dim_qk must be at least 1");
     RAPT_TRY(check_sequences(&c->queries, "q", c->batch, c->len_q));
     RAPT_TRY(check_sequences(&c->keys, "k", c->batch, c->len_k));
@@ -194,7 +200,7 @@ static rapt_status settle(case_list *owner, attention_case *c) {
     bool has_fp8 = c->dtype >= RAPT_E4M3 || c->kv_type >= RAPT_E4M3;
     RAPT_TRY(check_qualifiers(c, has_fp8));
     bool forward_only =
-        has_fp8 || c->page || c->cache_index || c->append || c->rotary || c->qv || c->drafts;
+        has_fp8 || c->page || c->cache_index || c->append || c->rotary || c->qv || c->drafts || c->fp8_rows;
     if (!c->passes) c->passes = forward_only ? PASS_FORWARD : PASS_FORWARD | PASS_BACKWARD;
     c->unnamed = !c->name[0];
     if (c->unnamed) {

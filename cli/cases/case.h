@@ -56,6 +56,7 @@ typedef struct attention_case {
     int64_t dropout_pointers, first_batch, first_head;
     int64_t outputs, grads, d_lse, kv_type, out_type, d_out_type, grad_type, descale;
     int64_t token_descale, shared_prefix;
+    int64_t indices, key_block, shared_indices, any_indices, fp8_rows;
     int64_t page, cache_index, append, rotary, rotary_interleaved, rotary_fixed_query;
     number_list rotary_positions;
     int64_t qv, v_in_k, splits, reserved_sms;

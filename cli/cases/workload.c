@@ -5,6 +5,7 @@
 #include "core/fields.h"
 
 #include <math.h>
+#include <string.h>
 
 #define ALL_AXES (AXIS_BATCH | AXIS_QUERY | AXIS_HEAD | AXIS_KEY)
 #define BROADCAST (-1)
@@ -106,6 +107,16 @@ static void add(workload *w, tensor_id id, int64_t type, int64_t along) {
     a->span = a->lead + (int64_t)fmin(lay_out(s, layout, a->stride), MAX_ELEMENTS);
 }
 
+/* Its values are e4m3 numbers, and its strides count the bytes that hold them. */
+static void add_fp8_rows(workload *w) {
+    array *a = &w->arrays[T_K];
+    int64_t bytes = w->c->fp8_rows, page = divide_up(a->extent[1] * bytes, 16) * 16;
+    memcpy(a->stride, (int64_t[]){a->natural[0] ? page : 0, bytes, bytes, 1}, sizeof a->stride);
+    a->type = RAPT_E4M3;
+    a->lead = 0;
+    a->span = (int64_t)fmin((double)a->extent[0] * (double)page, MAX_ELEMENTS);
+}
+
 static int64_t whole_if(bool given) {
     return given ? ALL_AXES : 0;
 }
@@ -121,6 +132,7 @@ static void add_arrays(workload *w) {
         add(w, T_D_Q + id, either(c->grad_type, c->dtype), whole_if(grads & BIT(T_D_Q + id)));
         add(w, T_Q_DESCALE + id, RAPT_F32, type >= RAPT_E4M3 ? c->descale : 0);
     }
+    if (c->fp8_rows) add_fp8_rows(w);
     add(w, T_OUT, either(c->out_type, plain_type), ALL_AXES);
     bool lse = c->outputs & BIT(T_LSE);
     add(w, T_LSE, RAPT_F32, whole_if(lse));
@@ -195,6 +207,10 @@ rapt_status workload_describe(const attention_case *c, device_name device, workl
     add_words(w, W_ROTARY_POSITIONS, c->rotary_positions.count, c->batch);
     add_words(w, W_DROPOUT, c->dropout_pointers, 4);
     add_words(w, W_FAULTS, true, 1);
+    int64_t entries = c->queries.lens.count ? 1 : c->batch;
+    double indices = (double)(entries * c->len_q) * (double)list_heads(c) * (double)c->indices;
+    RAPT_REQUIRE(indices < MAX_ELEMENTS, "key_indices has over 2^40 elements");
+    add_words(w, W_KEY_INDICES, c->indices, (int64_t)indices);
     for (int i = 0; i < captures_of(c)->tensor_count; i++)
         add_words(w, W_CAPTURED + i, true,
                   divide_up(captured_bytes(&captures_of(c)->tensors[i]), 4));
@@ -256,12 +272,18 @@ bool is_decoding(const attention_case *c, rapt_pass pass) {
     return pass == RAPT_FORWARD && queries <= MAX_DECODING_QUERIES && c->len_k >= 8 * queries;
 }
 
+/* How many of `keys` the lists of this many queries can hold. */
+static int64_t listed(const attention_case *c, int64_t queries, int64_t keys) {
+    double places = (double)queries * (double)c->indices * (double)block_of(c);
+    return c->indices ? (int64_t)fmin(places, (double)keys) : keys;
+}
+
 double case_flops(const attention_case *c, rapt_pass pass) {
     double pairs = 0;
     for (int64_t b = 0; b < c->batch; b++) {
         sequence s = sequence_of(c, b);
         for (int64_t i = 0; i < s.queries.length; i++)
-            pairs += (double)visible_keys(c, &s, i).length;
+            pairs += (double)listed(c, 1, visible_keys(c, &s, i).length);
     }
     int64_t width = pass == RAPT_FORWARD ? c->dim_qk + c->dim_v * (c->qv ? 2 : 1)
                                          : 3 * c->dim_qk + 2 * c->dim_v;
@@ -275,13 +297,14 @@ double case_cache_bytes(const attention_case *c) {
         sequence s = sequence_of(c, b);
         if (!s.queries.length) continue;
         stretch first = visible_keys(c, &s, 0), last = visible_keys(c, &s, s.queries.length - 1);
-        int64_t seen = larger(last.start + last.length - first.start, 0);
+        int64_t seen = listed(c, s.queries.length, larger(last.start + last.length - first.start, 0));
         int64_t shared = shared_pages(c, &s) * c->page - s.keys.start - first.start;
         shared = smaller(larger(shared, 0), seen);
         keys += (double)(seen - shared);
         most_shared = larger(most_shared, shared);
     }
     keys += (double)most_shared;
+    if (c->fp8_rows) return keys * (double)c->fp8_rows;
     return keys * (double)c->heads_kv * (double)(c->dim_qk + (c->v_in_k ? 0 : c->dim_v)) *
            formats[either(c->kv_type, c->dtype)].bytes;
 }
@@ -352,6 +375,8 @@ rapt_problem workload_problem(const workload *w, rapt_pass pass, int64_t copy) {
         .block_q = c->block_mask ? either(c->block_q, 128) : 0,
         .block_k = c->block_mask ? either(c->block_k, 128) : 0,
         .draft_width = c->drafts,
+        .index_count = c->indices,
+        .key_block = c->key_block,
         .dropout = (float)c->dropout,
         .dropout_seed = dropout_words ? 0 : dropout_seed_of(c),
         .dropout_offset = dropout_words || c->dropout == 0 ? 0 : DROPOUT_OFFSET,
@@ -386,6 +411,11 @@ rapt_problem workload_problem(const workload *w, rapt_pass pass, int64_t copy) {
         }
         *(rapt_tensor *)((char *)&p + tensors[id].offset) = (rapt_tensor){
             address(w, offset), a->type, {a->stride[0], a->stride[1], a->stride[2], a->stride[3]}};
+    }
+    if (c->fp8_rows) p.k.type = p.v.type = c->fp8_rows == 656 ? RAPT_ROWS_656 : RAPT_ROWS_584;
+    if (c->indices) {
+        p.key_indices = (rapt_tensor){words_at(w, W_KEY_INDICES), RAPT_I32,
+            {list_at(c, 1, 0, 0), list_at(c, 0, 1, 0), list_at(c, 0, 0, 1), 1}};
     }
     return p;
 }

@@ -40,6 +40,7 @@ enum {
     W_ROTARY_POSITIONS,
     W_DROPOUT,
     W_FAULTS,
+    W_KEY_INDICES,
     W_CAPTURED, /* the bytes of each captured tensor */
     WORD_ARRAYS = W_CAPTURED + RAPT_MAX_CAPTURED
 };
@@ -90,6 +91,25 @@ rapt_status workload_run(const workload *w, const rapt_plan *plan, rapt_pass pas
 void workload_free(workload *w);
 /* Where key `token` of a sequence lies in k and v. */
 void key_place(const workload *w, const sequence *s, int64_t token, int64_t place[2]);
+
+/* sparse_data.c: the contents of the lists, and a row of DeepSeek's cache from its values. */
+void fill_lists(const workload *w);
+void store_fp8_row(const workload *w, char *cache, const int64_t place[3]);
+
+/* The keys that one entry of a list stands for. */
+static inline int64_t block_of(const attention_case *c) {
+    return larger(c->key_block, 1);
+}
+
+static inline int64_t list_heads(const attention_case *c) {
+    return c->shared_indices ? 1 : c->heads_kv;
+}
+
+/* Where a query's list starts among the words of W_KEY_INDICES. */
+static inline int64_t list_at(const attention_case *c, int64_t b, int64_t token, int64_t kv_head) {
+    int64_t row = (c->queries.lens.count ? 0 : b) * c->len_q + token;
+    return (row * list_heads(c) + kv_head % list_heads(c)) * c->indices;
+}
 
 static inline int64_t row_count(const array *a) {
     return a->extent[0] * a->extent[1] * a->extent[2];

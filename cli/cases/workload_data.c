@@ -53,6 +53,10 @@ static void store_rows(void *data, int64_t begin, int64_t end) {
     for (int64_t row = begin, at[3]; row < end; row++) {
         if (owners && owners[row / a->extent[2]] < 0) continue;
         row_place(a, row, at);
+        if (f->id == T_K && f->w->c->fp8_rows) {
+            store_fp8_row(f->w, f->stored, at);
+            continue;
+        }
         const char *from = f->encoded + value_index(a, at[0], at[1], at[2], 0) * size;
         char *to = f->stored + stored_at(a, at) * size;
         for (int64_t i = 0; i < a->extent[3]; i += run) {
@@ -152,6 +156,7 @@ static void fill_words(workload *w) {
         w->captured[i] = captures_of(c)->tensors[i];
         w->captured[i].data = w->memory + w->words[W_CAPTURED + i].offset;
     }
+    if (c->indices) fill_lists(w);
     const uint64_t dropout[] = {dropout_seed_of(c), DROPOUT_OFFSET};
     if (c->dropout_pointers) memcpy(w->words[W_DROPOUT].values, dropout, sizeof dropout);
 }

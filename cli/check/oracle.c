@@ -12,6 +12,8 @@ typedef struct query {
     const sequence *s;
     int64_t b, index, token, head, kv_head;
     stretch seen;
+    const int32_t *list; /* null if it has none */
+    int64_t terms;       /* the keys that it sees, or the places in its list */
     const float *q, *qv, *d_out;
     double scale, slope;
     const row_summary *summary;
@@ -140,6 +142,8 @@ static query query_at(const oracle *o, int64_t b, int64_t index, int64_t head) {
                head,
                head / (c->heads_q / c->heads_kv),
                .seen = visible_keys(c, s, index)};
+    if (c->indices) q.list = o->w->words[W_KEY_INDICES].values + list_at(c, b, q.token, q.kv_head);
+    q.terms = c->indices ? c->indices * block_of(c) : q.seen.length;
     q.q = input_row(&a[T_Q], b, q.token, head);
     if (a[T_QV].type) q.qv = input_row(&a[T_QV], b, q.token, head);
     if (a[T_D_OUT].type) q.d_out = input_row(&a[T_D_OUT], b, q.token, head);
@@ -148,6 +152,19 @@ static query query_at(const oracle *o, int64_t b, int64_t index, int64_t head) {
     int64_t entry = c->queries.lens.count ? 0 : b;
     if (o->summaries) q.summary = &o->summaries[(entry * c->len_q + q.token) * c->heads_q + head];
     return q;
+}
+
+/* The column of a query's term; negative where its list has a gap. */
+static int64_t column_of(const oracle *o, const query *q, int64_t term) {
+    int64_t block = block_of(o->w->c);
+    return q->list ? q->list[term / block] * block + term % block : q->seen.start + term;
+}
+
+/* How many of a query's terms are this column, masks aside. */
+static int64_t times_listed(const oracle *o, const query *q, int64_t column) {
+    int64_t times = !q->list, entry = column / block_of(o->w->c);
+    for (int64_t n = 0; n < o->w->c->indices; n++) times += q->list[n] == entry;
+    return times;
 }
 
 /* False if the row of a query-shaped array is in no sequence. */
@@ -257,31 +274,31 @@ static void forward_row(const oracle *o, int64_t sample, query *q, pair *pairs, 
     }
     double sink = input_value(&o->w->arrays[T_SINKS], q->b, 0, q->head, 0, -INFINITY);
     double top = -INFINITY;
-    for (int64_t j = 0; j < q->seen.length; j++) {
-        if (!score(o, q, q->seen.start + j, &pairs[j])) pairs[j] = (pair){.score = -INFINITY};
+    for (int64_t j = 0; j < q->terms; j++) {
+        if (!score(o, q, column_of(o, q, j), &pairs[j])) pairs[j] = (pair){.score = -INFINITY};
         top = fmax(top, pairs[j].score);
     }
     double reference = fmax(top, sink), sum = exp(sink - reference), lse_noise = 0;
-    for (int64_t j = 0; j < q->seen.length; j++) {
+    for (int64_t j = 0; j < q->terms; j++) {
         sum += pairs[j].prob = exp(pairs[j].score - reference);
         lse_noise += pairs[j].prob * pairs[j].noise;
     }
     double lse = isinf(reference) ? -INFINITY : reference + log(sum);
-    double summing = sum_rounding(q->seen.length);
+    double summing = sum_rounding(q->terms);
     lse_noise = isinf(lse) ? 0 : lse_noise / sum + summing + 4 * FP32_ROUNDING * fabs(lse);
     expect_lse(o, sample, lse, lse_noise + o->prob_rounding / 32);
 
     double *out = slot(o, T_OUT, sample, false), *variances = slot(o, T_OUT, sample, true);
     double sum_variance = square(summing);
-    for (int64_t j = 0; j < q->seen.length; j++) {
+    for (int64_t j = 0; j < q->terms; j++) {
         const pair *p = &pairs[j];
         if (!p->v) continue;
-        double prob = p->prob / sum, v_scale = key_descale(o, T_V, q, q->seen.start + j);
+        double prob = p->prob / sum, v_scale = key_descale(o, T_V, q, column_of(o, q, j));
         double noise = prob * (o->prob_rounding + p->noise + summing) + o->prob_floor / sum;
         add_term(out, variances, p->v, c->dim_v, prob * p->gain * v_scale,
                  noise * p->gain * v_scale);
         sum_variance += square(prob * (o->prob_rounding + p->noise));
-        expect_scores(o, sample, q->s->keys.start + q->seen.start + j, p, prob,
+        expect_scores(o, sample, q->s->keys.start + column_of(o, q, j), p, prob,
                       p->noise + lse_noise + o->prob_rounding / 32);
     }
     double delta = -input_value(&o->w->arrays[T_D_LSE], q->b, q->token, q->head, 0, 0);
@@ -300,7 +317,7 @@ static void forward_row(const oracle *o, int64_t sample, query *q, pair *pairs, 
 
 static void forward_rows(void *data, int64_t begin, int64_t end) {
     const oracle *o = ((job *)data)->o;
-    pair *pairs = allocate(o->w->c->len_k, sizeof *pairs);
+    pair *pairs = allocate(larger(o->w->c->len_k, o->w->c->indices * block_of(o->w->c)), sizeof *pairs);
     float *rotated = allocate(o->w->c->dim_qk, sizeof *rotated);
     for (int64_t sample = begin; sample < end; sample++) {
         double *unseen = slot(o, T_DROPOUT_MASK, sample, true);
@@ -321,9 +338,9 @@ static void query_gradient(const oracle *o, int64_t row, double *sums, double *v
     query q;
     pair p;
     if (!query_of_row(o, row, &q)) return;
-    double summing = sum_rounding(q.seen.length);
-    for (int64_t j = q.seen.start; j < q.seen.start + q.seen.length; j++) {
-        if (!gradient(o, &q, j, &p)) continue;
+    double summing = sum_rounding(q.terms);
+    for (int64_t j = 0; j < q.terms; j++) {
+        if (!gradient(o, &q, column_of(o, &q, j), &p)) continue;
         add_term(sums, variances, p.k, o->w->c->dim_qk, p.d_score * p.derivative * q.scale,
                  (p.d_score_noise + summing * fabs(p.d_score)) * q.scale);
     }
@@ -337,10 +354,13 @@ static void key_gradients(const oracle *o, int64_t sample, int64_t row) {
     const sequence *s = &o->w->sequences[b];
     int64_t column = row / c->heads_kv % c->len_k - s->keys.start;
     double summing = sum_rounding(s->queries.length * group);
-    for (int64_t i = 0; i < s->queries.length * group; i++) {
+    for (int64_t i = 0, times = 0; i < s->queries.length * group; i++) {
         query q = query_at(o, b, i / group, row % c->heads_kv * group + i % group);
         pair p;
-        if (!gradient(o, &q, column, &p)) continue;
+        if (i % group == 0) times = times_listed(o, &q, column);
+        if (!times || !gradient(o, &q, column, &p)) continue;
+        q.scale *= (double)times;
+        p.gain *= (double)times;
         if (o->expected[T_D_K].values) {
             add_term(slot(o, T_D_K, sample, false), slot(o, T_D_K, sample, true), q.q, c->dim_qk,
                      p.d_score * p.derivative * q.scale,
@@ -371,7 +391,8 @@ static void add_query(const oracle *o, tensor_id id, const query *q, double *sum
     int64_t step = o->w->arrays[id].natural[3];
     pair p;
     if (id == T_D_BIAS && !step) *variances += square(r->delta_noise);
-    for (int64_t j = q->seen.start; id == T_D_BIAS && j < q->seen.start + q->seen.length; j++) {
+    for (int64_t term = 0; id == T_D_BIAS && term < q->terms; term++) {
+        int64_t j = column_of(o, q, term);
         if (!gradient(o, q, j, &p)) continue;
         sums[(q->s->keys.start + j) * step] += p.d_score;
         variances[(q->s->keys.start + j) * step] += square(p.d_score_noise);
