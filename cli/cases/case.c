@@ -162,9 +162,11 @@ static rapt_status check_qualifiers(const attention_case *c, bool has_fp8) {
         {c->shared_prefix, c->page, "shared_prefix needs page"},
         {c->key_block || c->shared_indices || c->any_indices, c->indices,
          "key_block, shared_indices and any_indices need indices"},
-        {c->fp8_rows, c->heads_kv == 1 && c->dim_v == 512 && !c->kv_type &&
+        {c->fp8_rows,
+         c->heads_kv == 1 && c->dim_v == 512 && !c->kv_type &&
              ((c->fp8_rows == 656 && c->dim_qk == 576) || (c->fp8_rows == 584 && c->dim_qk == 512)),
-         "fp8_rows must be 656 with dim_qk 576, or 584 with 512; it needs dim_v 512, heads_kv 1 and no kv_type"},
+         "fp8_rows must be 656 with dim_qk 576, or 584 with 512; it needs dim_v 512, heads_kv 1 "
+         "and no kv_type"},
         {c->layout_of, c->layout, "layout_of needs layout"},
         {c->v_in_k, c->dim_v <= c->dim_qk, "v_in_k needs dim_v to be at most dim_qk"},
         {c->v_in_k, c->v_mean == 0, "v_in_k leaves v no mean of its own"},
@@ -199,8 +201,8 @@ static rapt_status settle(case_list *owner, attention_case *c) {
 
     bool has_fp8 = c->dtype >= RAPT_E4M3 || c->kv_type >= RAPT_E4M3;
     RAPT_TRY(check_qualifiers(c, has_fp8));
-    bool forward_only =
-        has_fp8 || c->page || c->cache_index || c->append || c->rotary || c->qv || c->drafts || c->fp8_rows;
+    bool forward_only = has_fp8 || c->page || c->cache_index || c->append || c->rotary || c->qv ||
+                        c->drafts || c->fp8_rows;
     if (!c->passes) c->passes = forward_only ? PASS_FORWARD : PASS_FORWARD | PASS_BACKWARD;
     c->unnamed = !c->name[0];
     if (c->unnamed) {

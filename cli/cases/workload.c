@@ -297,7 +297,8 @@ double case_cache_bytes(const attention_case *c) {
         sequence s = sequence_of(c, b);
         if (!s.queries.length) continue;
         stretch first = visible_keys(c, &s, 0), last = visible_keys(c, &s, s.queries.length - 1);
-        int64_t seen = listed(c, s.queries.length, larger(last.start + last.length - first.start, 0));
+        int64_t seen =
+            listed(c, s.queries.length, larger(last.start + last.length - first.start, 0));
         int64_t shared = shared_pages(c, &s) * c->page - s.keys.start - first.start;
         shared = smaller(larger(shared, 0), seen);
         keys += (double)(seen - shared);
@@ -414,8 +415,10 @@ rapt_problem workload_problem(const workload *w, rapt_pass pass, int64_t copy) {
     }
     if (c->fp8_rows) p.k.type = p.v.type = c->fp8_rows == 656 ? RAPT_ROWS_656 : RAPT_ROWS_584;
     if (c->indices) {
-        p.key_indices = (rapt_tensor){words_at(w, W_KEY_INDICES), RAPT_I32,
-            {list_at(c, 1, 0, 0), list_at(c, 0, 1, 0), list_at(c, 0, 0, 1), 1}};
+        p.key_indices =
+            (rapt_tensor){words_at(w, W_KEY_INDICES),
+                          RAPT_I32,
+                          {list_at(c, 1, 0, 0), list_at(c, 0, 1, 0), list_at(c, 0, 0, 1), 1}};
     }
     return p;
 }

@@ -167,6 +167,11 @@ static int64_t times_listed(const oracle *o, const query *q, int64_t column) {
     return times;
 }
 
+/* A repeated key's roundings are all alike, so they add up in full and not in quadrature. */
+static double echo(const oracle *o, const query *q, int64_t term) {
+    return o->w->c->any_indices ? sqrt((double)times_listed(o, q, column_of(o, q, term))) : 1;
+}
+
 /* False if the row of a query-shaped array is in no sequence. */
 static bool query_of_row(const oracle *o, int64_t row, query *q) {
     const attention_case *c = o->w->c;
@@ -296,7 +301,7 @@ static void forward_row(const oracle *o, int64_t sample, query *q, pair *pairs, 
         double prob = p->prob / sum, v_scale = key_descale(o, T_V, q, column_of(o, q, j));
         double noise = prob * (o->prob_rounding + p->noise + summing) + o->prob_floor / sum;
         add_term(out, variances, p->v, c->dim_v, prob * p->gain * v_scale,
-                 noise * p->gain * v_scale);
+                 noise * p->gain * v_scale * echo(o, q, j));
         sum_variance += square(prob * (o->prob_rounding + p->noise));
         expect_scores(o, sample, q->s->keys.start + column_of(o, q, j), p, prob,
                       p->noise + lse_noise + o->prob_rounding / 32);
@@ -317,7 +322,8 @@ static void forward_row(const oracle *o, int64_t sample, query *q, pair *pairs, 
 
 static void forward_rows(void *data, int64_t begin, int64_t end) {
     const oracle *o = ((job *)data)->o;
-    pair *pairs = allocate(larger(o->w->c->len_k, o->w->c->indices * block_of(o->w->c)), sizeof *pairs);
+    pair *pairs =
+        allocate(larger(o->w->c->len_k, o->w->c->indices * block_of(o->w->c)), sizeof *pairs);
     float *rotated = allocate(o->w->c->dim_qk, sizeof *rotated);
     for (int64_t sample = begin; sample < end; sample++) {
         double *unseen = slot(o, T_DROPOUT_MASK, sample, true);
@@ -342,7 +348,7 @@ static void query_gradient(const oracle *o, int64_t row, double *sums, double *v
     for (int64_t j = 0; j < q.terms; j++) {
         if (!gradient(o, &q, column_of(o, &q, j), &p)) continue;
         add_term(sums, variances, p.k, o->w->c->dim_qk, p.d_score * p.derivative * q.scale,
-                 (p.d_score_noise + summing * fabs(p.d_score)) * q.scale);
+                 (p.d_score_noise + summing * fabs(p.d_score)) * q.scale * echo(o, &q, j));
     }
 }
 

@@ -84,15 +84,6 @@ static rapt_status check_lists(const rapt_problem *p, int b) {
     return RAPT_OK;
 }
 
-static bool is_listed(const rapt_problem *p, int b, int query_token, int head, int column) {
-    if (!p->key_indices.type) return true;
-    const int32_t *list = rapt_list_of(p, b, query_token, head / rapt_group_size(p));
-    for (int n = 0; n < p->index_count; n++) {
-        if (rapt_list_entry(p, list, n) == column / p->key_block) return true;
-    }
-    return false;
-}
-
 /* Whether any query sees one of these columns. It is slow, but only a bad entry is asked about. */
 static bool is_seen(const rapt_problem *p, int b, int first, int end) {
     rapt_span queries = rapt_query_span(p, b), keys = rapt_key_span(p, b);
@@ -101,7 +92,7 @@ static bool is_seen(const rapt_problem *p, int b, int first, int end) {
         rapt_interval seen = rapt_band_row(&band, row);
         for (int column = rapt_max(first, seen.begin); column < rapt_min(end, seen.end); column++) {
             for (int head = 0; head < p->heads_q; head++) {
-                if (is_listed(p, b, queries.start + row, head, column) &&
+                if (rapt_is_listed(p, b, queries.start + row, head, column) &&
                     rapt_masks_keep(p, b, head, queries.start + row, keys.start + column) &&
                     rapt_mask_mod_keeps(p, rapt_point_of(&band, b, head, row, column)))
                     return true;

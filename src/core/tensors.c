@@ -17,9 +17,8 @@ typedef struct field {
 } field;
 
 const char *rapt_type_name(rapt_type type) {
-    static const char *const names[] = {"absent", "fp32",          "fp16",         "bf16",
-                                        "e4m3",   "e4m3fnuz",      "bool",         "int32",
-                                        "int64",  "656-byte rows", "584-byte rows"};
+    static const char *const names[] = {"absent", "fp32",  "fp16",  "bf16",    "e4m3",   "e4m3fnuz",
+                                        "bool",   "int32", "int64", "rows656", "rows584"};
     return (unsigned)type <= LAST_TYPE ? names[type] : "unknown";
 }
 
@@ -108,23 +107,23 @@ rapt_status rapt_tensor_check(const rapt_tensor *t, const rapt_tensor_rule *rule
 rapt_status rapt_fp8_rows_check(const char *name, const rapt_tensor *t, const int64_t extent[4]) {
     const char *kind = rapt_type_name(t->type);
     RAPT_REQUIRE(extent[RAPT_HEAD_AXIS] == 1 && extent[RAPT_LAST_AXIS] == RAPT_ROW_DIM(t->type),
-                 "%s has %s, which hold 1 head of dim %d, but the call has %" PRId64
+                 "%s is %s, which holds 1 head of dim %d, but the call has %" PRId64
                  " of dim %" PRId64,
                  name, kind, RAPT_ROW_DIM(t->type), extent[RAPT_HEAD_AXIS], extent[RAPT_LAST_AXIS]);
-    RAPT_REQUIRE(t->stride[RAPT_LAST_AXIS] == 1, "%s has %s, so its last stride must be 1", name,
+    RAPT_REQUIRE(t->stride[RAPT_LAST_AXIS] == 1, "%s is %s, so its last stride must be 1", name,
                  kind);
     int64_t page_step = extent[RAPT_BATCH_AXIS] > 1 ? t->stride[RAPT_BATCH_AXIS] : 0;
     int64_t token_step = extent[RAPT_TOKEN_AXIS] > 1 ? t->stride[RAPT_TOKEN_AXIS] : 0;
     if (t->type == RAPT_ROWS_584) {
         RAPT_REQUIRE(extent[RAPT_TOKEN_AXIS] < 2 || token_step == RAPT_ROW_BYTES(t->type),
-                     "%s has %s, so each page must be contiguous, but its token stride is %" PRId64,
+                     "%s is %s, so each page must be contiguous, but its token stride is %" PRId64,
                      name, kind, token_step);
         token_step = 0;
     }
     RAPT_REQUIRE(((uintptr_t)t->data | (uintptr_t)page_step | (uintptr_t)token_step) %
                          RAPT_ROW_ALIGNMENT ==
                      0,
-                 "%s has %s, so it and each of its %s must start on a multiple of %d bytes", name,
+                 "%s is %s, so it and each of its %s must start on a multiple of %d bytes", name,
                  kind, t->type == RAPT_ROWS_584 ? "pages" : "rows", RAPT_ROW_ALIGNMENT);
     return RAPT_OK;
 }

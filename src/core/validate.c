@@ -148,6 +148,9 @@ static rapt_status check_lists(rapt_problem *p) {
     if (!p->key_indices.type) return RAPT_OK;
     RAPT_REQUIRE(!p->probs.type,
                  "probs has a value for every key, so it cannot be set beside key_indices");
+    RAPT_REQUIRE(!p->d_bias.type && !p->d_captured,
+                 "%s cannot be set beside key_indices: only q, k, v and sinks get gradients there",
+                 p->d_captured ? "d_captured" : "d_bias");
     if (!p->key_block) p->key_block = 1;
     RAPT_REQUIRE(p->index_count * p->key_block <= RAPT_MAX_LENGTH,
                  "index_count times key_block is %" PRId64 ", but must be at most 2^28",
@@ -162,14 +165,14 @@ static rapt_status check_fp8_rows(const rapt_problem *p) {
                                p->heads_kv, p->dim_qk};
     RAPT_TRY(rapt_fp8_rows_check("k", &p->k, extent));
     RAPT_REQUIRE(p->v.data == p->k.data && !memcmp(p->v.stride, p->k.stride, sizeof p->k.stride),
-                 "k has %s, which hold the values too, so v must be k itself", kind);
+                 "k is %s, which holds the values too, so v must be k itself", kind);
     RAPT_REQUIRE(p->dim_v == RAPT_ROW_VALUE_DIM, "dim_v is %" PRId64 ", but with %s it must be %d",
                  p->dim_v, kind, RAPT_ROW_VALUE_DIM);
     RAPT_REQUIRE(p->k.type == RAPT_ROWS_656 || p->page_table,
-                 "k has %s, which keep their scales at the end of a page, so it needs page_table",
+                 "k is %s, which keeps its scales at the end of a page, so it needs page_table",
                  kind);
-    RAPT_REQUIRE(!p->probs.type, "k has %s, so probs cannot be set", kind);
-    RAPT_REQUIRE(!p->qv.type, "k has %s, so qv cannot be set; put it at the front of q", kind);
+    RAPT_REQUIRE(!p->probs.type, "k is %s, so probs cannot be set", kind);
+    RAPT_REQUIRE(!p->qv.type, "k is %s, so qv cannot be set; put it at the front of q", kind);
     RAPT_REQUIRE(!p->k_new.type, "k_new cannot be appended to %s; store it first, with rapt_store",
                  kind);
     return RAPT_OK;

@@ -49,4 +49,15 @@ RAPT_INLINE int rapt_listed_column(const rapt_problem *p, const int32_t *list, i
     return first == RAPT_NO_KEY || column >= columns ? RAPT_NO_KEY : column;
 }
 
+/* True without lists. `head` is the query's. It may read the whole list. */
+RAPT_INLINE bool rapt_is_listed(const rapt_problem *p, int batch, int query_token, int head,
+                                int column) {
+    if (!p->key_indices.type) return true;
+    const int32_t *list = rapt_list_of(p, batch, query_token, head / rapt_group_size(p));
+    for (int n = 0; n < p->index_count; n++) {
+        if (rapt_list_entry(p, list, n) == column / (int)p->key_block) return true;
+    }
+    return false;
+}
+
 #endif

@@ -1,6 +1,6 @@
 /* The portable family: it runs on every card, and takes what the other families refuse. */
 #include "gpu/families/portable/bias_gradient.h"
-#include "gpu/families/portable/tiling.h"
+#include "gpu/families/portable/gather.h"
 
 #include "core/function/functions.h"
 #include "gpu/base/architectures.h"
@@ -10,9 +10,7 @@ enum { MAIN, D_Q, AFTER, PREPARE = RAPT_BIAS_GRADIENT_SLOT, D_BIAS };
 
 enum { BIAS_BLOCKS_PER_PROCESSOR = 8 };
 
-typedef struct grid {
-    int tile_rows, slices;
-} grid;
+typedef rapt_portable_grid grid;
 
 typedef struct config {
     grid main, d_q;
@@ -21,6 +19,7 @@ typedef struct config {
     int d_q_blocks; /* 0 unless dQ is added up by atomics */
     size_t d_q_sums, parts, part_stats;
     rapt_tile_map_plan tile_map;
+    rapt_gather_plan gather;
     rapt_bias_gradient_plan bias; /* its row terms serve all of backward */
 } config;
 _Static_assert(sizeof(config) <= sizeof((rapt_choice){0}.config), "the choice holds the config");
@@ -31,13 +30,6 @@ static int64_t entries(const rapt_problem *p, const rapt_sequences *side) {
 
 static int64_t query_rows(const rapt_problem *p) {
     return entries(p, &p->queries) * p->len_q * p->heads_q;
-}
-
-/* In one head of one batch entry; see first_tile in gpu/families/portable/device/work.h. */
-static int tile_count(const rapt_problem *p, bool key_rows, int tile_rows) {
-    int tokens = (int)(key_rows ? p->len_k : p->len_q);
-    bool packed = (key_rows ? p->keys : p->queries).offsets != NULL;
-    return packed ? tokens / tile_rows + (int)p->batch : rapt_ceil_div(tokens, tile_rows);
 }
 
 static bool absent_or_wide(const rapt_tensor *t, int64_t dim) {
@@ -91,7 +83,7 @@ static int split_count(const rapt_problem *p, const rapt_target *target,
     if (p->splits) return rapt_min((int)p->splits, tiles);
     if (p->flags & RAPT_INVARIANT) return 1;
     int64_t blocks = entries(p, &p->queries) * p->heads_q * rapt_slices(shape) *
-                     tile_count(p, false, rapt_tile_rows(shape));
+                     rapt_portable_tiles(p, false, rapt_tile_rows(shape));
     tiles = (int)rapt_expected_length(&p->keys, p->len_k) / rapt_tile_columns(shape);
     if (2 * blocks > target->processors) return 1;
     return rapt_clamp(rapt_min(2 * target->processors / (int)blocks, tiles / LEAST_TILES), 1,
@@ -107,18 +99,20 @@ static rapt_status choose_forward(const rapt_problem *p, rapt_settings *settings
     config *c = (config *)choice->config;
     rapt_portable_request request = request_for(p, choice, RAPT_MAKES_OUT, settings);
     rapt_portable_shape shape;
-    RAPT_TRY(rapt_portable_shape_for(&request, &shape));
-    c->splits = split_count(p, &choice->target, &shape);
+    if (!rapt_gathers(p)) RAPT_TRY(rapt_portable_shape_for(&request, &shape));
+    c->splits =
+        rapt_gathers(p) ? rapt_gather_splits(&request) : split_count(p, &choice->target, &shape);
     if (c->splits > 1) {
         request.split = true;
         request.wide_out = c->wide_out = false;
-        RAPT_TRY(rapt_portable_shape_for(&request, &shape));
         size_t part_bytes = (size_t)query_rows(p) * c->splits * sizeof(float);
         c->parts = rapt_reserve(&choice->workspace, part_bytes * part_width(p));
         c->part_stats = rapt_reserve(&choice->workspace, part_bytes * 2);
         row_variant(p, &choice->variants[AFTER], "gpu/families/portable/device/combine.cu",
                     "portable-combine");
     }
+    if (rapt_gathers(p)) return rapt_gather_choose(&request, choice, &c->gather);
+    if (request.split) RAPT_TRY(rapt_portable_shape_for(&request, &shape));
     c->main = grid_of(&shape);
     rapt_portable_variant(&request, &shape, &choice->variants[MAIN]);
     return RAPT_OK;
@@ -208,7 +202,7 @@ static rapt_status choose_keys(const rapt_problem *p, rapt_settings *settings,
     if (!shape.fused) return RAPT_OK;
 
     c->d_q_blocks = shape.dim_qk / 16;
-    int64_t groups = entries(p, &p->queries) * p->heads_q * tile_count(p, false, 16);
+    int64_t groups = entries(p, &p->queries) * p->heads_q * rapt_portable_tiles(p, false, 16);
     c->d_q_sums =
         rapt_reserve(&choice->workspace, (size_t)groups * c->d_q_blocks * 256 * sizeof(float));
     rapt_variant *finish = &choice->variants[AFTER];
@@ -226,6 +220,10 @@ static rapt_status choose_backward(const rapt_problem *p, rapt_settings *setting
     RAPT_TRY(rapt_bias_gradient_choose(p, choice, &c->bias));
     if (!choice->variants[PREPARE].source && (has_keys || p->d_q.type))
         choose_prepare(p, choice, &c->bias);
+    if (rapt_gathers(p)) {
+        rapt_portable_request request = request_for(p, choice, RAPT_MAKES_D_Q, settings);
+        return rapt_gather_choose(&request, choice, &c->gather);
+    }
     if (has_keys) RAPT_TRY(choose_keys(p, settings, choice));
     if (!p->d_q.type || c->d_q_blocks) return RAPT_OK;
 
@@ -243,7 +241,7 @@ static rapt_status choose(const rapt_problem *p, rapt_settings *settings, rapt_c
     bool any_layout = p->flags & RAPT_ANY_LAYOUT;
     c->wide_in = !any_layout && inputs_are_wide(p, choice->pass);
     c->wide_out = !any_layout && results_are_wide(p, choice->pass);
-    c->tile_map = rapt_tile_map_choose(p, choice);
+    if (!rapt_gathers(p)) c->tile_map = rapt_tile_map_choose(p, choice);
     return choice->pass == RAPT_FORWARD ? choose_forward(p, settings, choice)
                                         : choose_backward(p, settings, choice);
 }
@@ -254,7 +252,7 @@ static const char *misfit(const rapt_choice *choice, const rapt_problem *p) {
         return "an input's rows are no longer contiguous and aligned to 16 bytes";
     if (c->wide_out && !results_are_wide(p, choice->pass))
         return "a result's rows are no longer contiguous and aligned to 16 bytes";
-    return NULL;
+    return rapt_gather_misfit(&c->gather, p);
 }
 
 /* How many heads' walked tensors, with the sums of dQ, fill half the L2 cache. */
@@ -275,7 +273,7 @@ static rapt_status launch_rows(const rapt_choice *choice, int slot, grid g,
     int64_t units = entries(p, key_rows ? &p->keys : &p->queries) * heads;
     int64_t section = slot <= D_Q ? heads_in_cache(p, &choice->target, key_rows) : heads;
     a->section = (int)(section < units ? section : units);
-    a->tiles = tile_count(p, key_rows, g.tile_rows);
+    a->tiles = rapt_portable_tiles(p, key_rows, g.tile_rows);
     a->slices = g.slices;
     rapt_launch launch = {
         .blocks = units * a->tiles * g.slices, .argument = a, .argument_size = sizeof *a};
@@ -292,12 +290,15 @@ static rapt_status run_forward(const rapt_choice *choice, rapt_portable_argument
                                char *workspace, void *stream) {
     const config *c = (const config *)choice->config;
     const rapt_problem *p = &a->problem;
-    if (c->splits == 1) return launch_rows(choice, MAIN, c->main, a, stream);
     a->splits = c->splits;
-    a->parts = part_tensor(p, workspace + c->parts, c->splits, part_width(p));
-    a->part_stats = part_tensor(p, workspace + c->part_stats, c->splits, 2);
-    RAPT_TRY(launch_rows(choice, MAIN, (grid){c->main.tile_rows, c->main.slices * c->splits}, a,
-                         stream));
+    if (c->splits > 1) {
+        a->parts = part_tensor(p, workspace + c->parts, c->splits, part_width(p));
+        a->part_stats = part_tensor(p, workspace + c->part_stats, c->splits, 2);
+    }
+    grid all = {c->main.tile_rows, c->main.slices * c->splits};
+    RAPT_TRY(rapt_gathers(p) ? rapt_gather_run(choice, &c->gather, a, workspace, stream)
+                             : launch_rows(choice, MAIN, all, a, stream));
+    if (c->splits == 1) return RAPT_OK;
     return launch_rows(choice, AFTER, (grid){RAPT_ROW_KERNEL_TILE, 1}, a, stream);
 }
 
@@ -336,10 +337,11 @@ static rapt_status run_backward(const rapt_choice *choice, rapt_portable_argumen
     if (!choice->variants[PREPARE].source) return RAPT_OK;
     if (c->d_q_blocks) {
         a->d_q_sums = (float *)(workspace + c->d_q_sums);
-        a->d_q_groups = tile_count(&a->problem, false, 16);
+        a->d_q_groups = rapt_portable_tiles(&a->problem, false, 16);
         a->d_q_blocks = c->d_q_blocks;
     }
     RAPT_TRY(begin_backward(choice, &c->bias, a, workspace, stream));
+    if (rapt_gathers(&a->problem)) return rapt_gather_run(choice, &c->gather, a, workspace, stream);
     if (c->main.tile_rows) RAPT_TRY(launch_rows(choice, MAIN, c->main, a, stream));
     if (c->d_q.tile_rows) RAPT_TRY(launch_rows(choice, D_Q, c->d_q, a, stream));
     if (!c->d_q_blocks) return RAPT_OK;
@@ -351,7 +353,8 @@ static rapt_status run(const rapt_choice *choice, const rapt_problem *problem, v
                        void *stream) {
     const config *c = (const config *)choice->config;
     rapt_portable_arguments a = {.problem = *problem};
-    RAPT_TRY(rapt_tile_map_run(choice, c->tile_map, problem, workspace, stream, &a.tile_map));
+    if (!rapt_gathers(problem))
+        RAPT_TRY(rapt_tile_map_run(choice, c->tile_map, problem, workspace, stream, &a.tile_map));
     return choice->pass == RAPT_FORWARD ? run_forward(choice, &a, workspace, stream)
                                         : run_backward(choice, &a, workspace, stream);
 }
@@ -361,14 +364,16 @@ static rapt_features takes(const rapt_target *target, rapt_pass pass) {
     rapt_features both = RAPT_EXTENT_FEATURES | RAPT_HOOK_FEATURES | RAPT_FEATURE(BIAS) |
                          RAPT_MASK_FEATURES | RAPT_FEATURE(SINKS) | RAPT_FEATURE(DROPOUT) |
                          RAPT_FEATURE(FP32) | RAPT_FEATURE(WIDE_OUT) | RAPT_FEATURE(DETERMINISTIC) |
-                         RAPT_FEATURE(INVARIANT) | RAPT_FEATURE(ANY_LAYOUT);
+                         RAPT_FEATURE(INVARIANT) | RAPT_FEATURE(ANY_LAYOUT) |
+                         RAPT_FEATURE(KEY_INDICES);
     if (pass == RAPT_BACKWARD)
         return both | RAPT_FEATURE(WIDE_D_OUT) | RAPT_FEATURE(D_LSE) | RAPT_FEATURE(D_BIAS) |
                RAPT_FEATURE(D_CAPTURED);
     return both | RAPT_FEATURE(FP8) | RAPT_FEATURE(FP8_FNUZ) | RAPT_FEATURE(FP8_CACHE) |
            RAPT_FEATURE(DESCALE) | RAPT_FEATURE(TOKEN_DESCALE) | RAPT_FEATURE(FAST_ACCUMULATE) |
            RAPT_FEATURE(QV) | RAPT_FEATURE(DRAFT_MASK) | RAPT_FEATURE(PAGES) |
-           RAPT_FEATURE(CACHE_INDEX) | RAPT_FEATURE(MAX_LOGIT) | RAPT_FEATURE(SPLITS);
+           RAPT_FEATURE(CACHE_INDEX) | RAPT_FEATURE(MAX_LOGIT) | RAPT_FEATURE(SPLITS) |
+           RAPT_FEATURE(FP8_ROWS);
 }
 
 static const char *refusal(const rapt_target *target, const rapt_problem *p, rapt_pass pass) {

@@ -81,7 +81,7 @@ static bool is_busy(const rapt_portable_request *r) {
     return r->role == RAPT_MAKES_OUT ? !has_few_rows(r) : r->fused || r->role == RAPT_MAKES_D_BIAS;
 }
 
-static rapt_portable_shape options_of(const rapt_portable_request *r) {
+rapt_portable_shape rapt_portable_options(const rapt_portable_request *r) {
     const rapt_problem *p = r->problem;
     return (rapt_portable_shape){.q_type = p->q.type,
                                  .kv_type = p->k.type,
@@ -240,6 +240,22 @@ static rapt_status take(rapt_settings *settings, const char *name, int low, int 
     return RAPT_OK;
 }
 
+rapt_status rapt_portable_take_grid(const rapt_portable_request *r, int most_column_warps,
+                                    rapt_portable_shape *s) {
+    rapt_settings *given = r->settings;
+    RAPT_TRY(take(given, "row_warps", 1, 16, &s->row_warps));
+    RAPT_TRY(take(given, "column_warps", 1, most_column_warps, &s->column_warps));
+    RAPT_TRY(take(given, "row_blocks", 1, 4, &s->row_blocks));
+    RAPT_TRY(take(given, "column_blocks", 1, 8, &s->column_blocks));
+    RAPT_TRY(take(given, "occupancy", 1, 8, &s->occupancy));
+    int threads = s->row_warps * s->column_warps * r->target->lanes;
+    RAPT_REQUIRE(threads % 64 == 0 && threads <= 512,
+                 "kernels sets row_warps and column_warps to %d threads, but they must make a "
+                 "multiple of 64, up to 512",
+                 threads);
+    return RAPT_OK;
+}
+
 static rapt_status take_settings(const rapt_portable_request *r, rapt_portable_shape *s) {
     rapt_settings *given = r->settings;
     RAPT_TRY(take(given, "chunk", s->latent ? 16 : 0, 256, &s->chunk));
@@ -247,24 +263,15 @@ static rapt_status take_settings(const rapt_portable_request *r, rapt_portable_s
                  s->chunk);
     if (s->chunk) s->column_warps = s->stages = 1, s->hold = 0;
     bool simple = s->chunk || r->role == RAPT_MAKES_OUT;
-    RAPT_TRY(take(given, "row_warps", 1, 16, &s->row_warps));
-    RAPT_TRY(take(given, "column_warps", 1, simple ? 1 : 4, &s->column_warps));
-    RAPT_TRY(take(given, "row_blocks", 1, 4, &s->row_blocks));
-    RAPT_TRY(take(given, "column_blocks", 1, 8, &s->column_blocks));
+    RAPT_TRY(rapt_portable_take_grid(r, simple ? 1 : 4, s));
     RAPT_TRY(take(given, "stages", 1, simple ? 1 : 2, &s->stages));
     RAPT_TRY(take(given, "hold", 0, !s->chunk, &s->hold));
-    RAPT_TRY(take(given, "occupancy", 1, 8, &s->occupancy));
-    int threads = s->row_warps * s->column_warps * r->target->lanes;
-    RAPT_REQUIRE(threads % 64 == 0 && threads <= 512,
-                 "kernels sets row_warps and column_warps to %d threads, but they must make a "
-                 "multiple of 64, up to 512",
-                 threads);
     derive(r, s);
     return RAPT_OK;
 }
 
 rapt_status rapt_portable_shape_for(const rapt_portable_request *r, rapt_portable_shape *s) {
-    *s = options_of(r);
+    *s = rapt_portable_options(r);
     const tiling *t = preferred(r, s);
     adopt(s, t);
     if (t[1].widest == t->widest && !fits(r, s)) adopt(s, t + 1);
@@ -294,9 +301,14 @@ void rapt_portable_variant(const rapt_portable_request *r, const rapt_portable_s
                  {"gpu/families/portable/device/captured_gradient.cu", "portable-dcaptured"}};
     /* The last kernel is tiled as the one before it. */
     int role = (int)r->role + (r->role == RAPT_MAKES_D_BIAS && !r->problem->d_bias.type);
-    rapt_variant_start(v, roles[role].source, s->fused ? "portable-bwd" : roles[role].name,
-                       s->row_warps * s->column_warps * r->target->lanes);
+    rapt_portable_describe(r, s, roles[role].source, s->fused ? "portable-bwd" : roles[role].name,
+                           v);
     v->shared_bytes = rapt_portable_map_of(*s).bytes;
+}
+
+void rapt_portable_describe(const rapt_portable_request *r, const rapt_portable_shape *s,
+                            const char *source, const char *name, rapt_variant *v) {
+    rapt_variant_start(v, source, name, s->row_warps * s->column_warps * r->target->lanes);
 #define DEFINE(field, macro) rapt_define(v, #macro, s->field);
     RAPT_PORTABLE_FIELDS(DEFINE)
 #undef DEFINE

@@ -29,6 +29,26 @@ rapt_status rapt_portable_shape_for(const rapt_portable_request *request,
 void rapt_portable_variant(const rapt_portable_request *request, const rapt_portable_shape *shape,
                            rapt_variant *variant);
 
+/* Parts of those two that the gathering kernels share: the fields that follow from the options; the
+ * settings of the grid of warps; and a variant's values and name. */
+rapt_portable_shape rapt_portable_options(const rapt_portable_request *request);
+rapt_status rapt_portable_take_grid(const rapt_portable_request *request, int most_column_warps,
+                                    rapt_portable_shape *shape);
+void rapt_portable_describe(const rapt_portable_request *request, const rapt_portable_shape *shape,
+                            const char *source, const char *name, rapt_variant *variant);
+
+/* A kernel's tile of rows, and the blocks that share one. The tile is 0 if it does not run. */
+typedef struct rapt_portable_grid {
+    int tile_rows, slices;
+} rapt_portable_grid;
+
+/* In one head of one batch entry; see first_tile in gpu/families/portable/device/work.h. */
+static inline int rapt_portable_tiles(const rapt_problem *p, bool key_rows, int tile_rows) {
+    int tokens = (int)(key_rows ? p->len_k : p->len_q);
+    bool packed = (key_rows ? p->keys : p->queries).offsets != NULL;
+    return packed ? tokens / tile_rows + (int)p->batch : rapt_ceil_div(tokens, tile_rows);
+}
+
 static inline int rapt_tile_rows(const rapt_portable_shape *s) {
     return 16 * s->row_warps * s->row_blocks;
 }

@@ -2,6 +2,7 @@
  * one head of a sequence, and each thread bounds a square of it. Most squares need no more. */
 #include "gpu/side/device/side.h"
 #include "rules/function.h"
+#include "rules/lists.h"
 
 #define SQUARE 32
 
@@ -11,7 +12,8 @@ RAPT_INLINE bool is_visible(const rapt_problem *p, const rapt_band *band, rapt_s
     return rapt_interval_has(rapt_band_row(band, row), column) &&
            rapt_masks_keep(p, at.batch, at.head, queries.start + row, keys.start + column) &&
            rapt_draft_keeps(p, rapt_draft_columns(p, band->rows, band->columns), at.batch,
-                            queries.start + row, column);
+                            queries.start + row, column) &&
+           rapt_is_listed(p, at.batch, queries.start + row, at.head, column);
 }
 
 RAPT_INLINE void search_head(const rapt_problem *p, int b, int head) {

@@ -39,12 +39,11 @@ RAPT_INLINE int first_tile(const rapt_sequences *s, int tokens, int b, int tile_
 }
 
 /* Within a section of heads the longest tiles of a causal problem go first. */
-RAPT_INLINE work find_work(const rapt_portable_arguments *a, bool key_rows, int tile_rows,
-                           int parts) {
+RAPT_INLINE work find_work_among(const rapt_portable_arguments *a, bool key_rows, uint32_t heads,
+                                 int tile_rows, int parts) {
     const rapt_problem *p = &a->problem;
     const rapt_sequences *side = key_rows ? &p->keys : &p->queries;
     int tokens = (int)(key_rows ? p->len_k : p->len_q);
-    uint32_t heads = (uint32_t)(key_rows ? p->heads_kv : p->heads_q);
     uint32_t units = is_packed(side) ? heads : heads * (uint32_t)p->batch;
 
     uint32_t index = (uint32_t)rapt_block() / parts;
@@ -77,6 +76,12 @@ RAPT_INLINE work find_work(const rapt_portable_arguments *a, bool key_rows, int 
     w.batch = rapt_uniform(w.batch);
     w.head = rapt_uniform(w.head);
     return w;
+}
+
+RAPT_INLINE work find_work(const rapt_portable_arguments *a, bool key_rows, int tile_rows,
+                           int parts) {
+    uint32_t heads = (uint32_t)(key_rows ? a->problem.heads_kv : a->problem.heads_q);
+    return find_work_among(a, key_rows, heads, tile_rows, parts);
 }
 
 RAPT_INLINE int64_t query_unit(const rapt_problem *p, int batch, int head) {
