@@ -84,6 +84,7 @@ static bool build(PyObject *const *args, place *where, rapt_store_problem *p) {
     if (!a[ROWS + 1].object != !a[CACHES + 1].object) {
         return fail(PyExc_ValueError, "v and v_cache must be given together");
     }
+    if (!array_as_rows(&a[CACHES], false)) return false;
     p->device = device_of(where);
     p->device_index = where->index;
     if (p->device == RAPT_CPU && !a[FAULTS].object) p->flags = RAPT_CHECK_INDICES;

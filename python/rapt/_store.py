@@ -24,7 +24,8 @@ def store(
     A cache is (pages, page size, heads, dim) or (slots, heads, dim). A slot of -1 skips its token.
     An fp8 cache stores the values divided by its descale. Given a token descale, which is shaped as
     the cache without its last axis, each row is scaled to fill fp8's range, and its factor is
-    written there. `v` and `v_cache` may both be None.
+    written there. `v` and `v_cache` may both be None, and must be when `k_cache` is uint8, which
+    means DeepSeek's rows of 656 or 584 bytes.
     """
     run = _native.store
     if hasattr(k, "requires_grad"):

@@ -3,6 +3,7 @@
 
 #include "cpu/passes.h"
 #include "rules/descale.h"
+#include "rules/fp8_rows.h"
 
 #include <string.h>
 
@@ -16,10 +17,10 @@ typedef struct job {
 } job;
 
 /* It skips NaNs. */
-static float largest_magnitude(const job *j, const rapt_tensor *t, int token, int head, int dim) {
+static float largest_magnitude(const job *j, const rapt_tensor *t, int token, int head, int begin, int end) {
     float largest = 0.0f;
-    for (int first = 0; first < dim; first += PIECE) {
-        int count = rapt_min(dim - first, PIECE);
+    for (int first = begin; first < end; first += PIECE) {
+        int count = rapt_min(end - first, PIECE);
         float piece[PIECE];
         j->kernels->widen(piece, rapt_element(t, 0, token, head, first), t->type,
                           t->stride[RAPT_LAST_AXIS], count);
@@ -45,7 +46,7 @@ static void store_row(const job *j, bool values, int token, int head, rapt_place
     float divisor = rapt_head_value(descale, 0, head, 1.0f);
     const rapt_tensor *token_descale = values ? &p->v_token_descale : &p->k_token_descale;
     if (token_descale->type) {
-        float largest = largest_magnitude(j, from, token, head, dim) / rapt_abs(divisor);
+        float largest = largest_magnitude(j, from, token, head, 0, dim) / rapt_abs(divisor);
         float own = rapt_descale_for(largest, to->type);
         *(float *)rapt_element(token_descale, place.entry, place.token, head, 0) = own;
         divisor = rapt_store_divisor(divisor, own);
@@ -61,13 +62,32 @@ static void store_row(const job *j, bool values, int token, int head, rapt_place
     }
 }
 
+static void store_fp8_row(const job *j, int token, rapt_place place) {
+    const rapt_store_problem *p = j->problem;
+    int type = p->k_cache.type, group = RAPT_ROW_GROUP(type), narrow = RAPT_ROW_NARROW_DIM(type);
+    rapt_fp8_row row = rapt_fp8_row_at(&p->k_cache, type, p->page_size, place);
+    float key[RAPT_MAX_LATENT_DIM];
+    rapt_read_row(j->kernels, key, &p->k, 0, token, 0, RAPT_ROW_DIM(type));
+    for (int first = 0; first < narrow; first += group) {
+        float largest = largest_magnitude(j, &p->k, token, 0, first, first + group);
+        float scale = rapt_fp8_row_set_scale(type, row, first / group, largest, true);
+        j->kernels->narrow(row.narrow + first, RAPT_E4M3, 1, key + first, group, 1.0f / scale);
+    }
+    j->kernels->narrow(row.wide, RAPT_BF16, 1, key + narrow, RAPT_ROW_WIDE_DIM, 1.0f);
+}
+
 static void store_share(void *data, int64_t thread) {
     const job *j = data;
     const rapt_store_problem *p = j->problem;
     int64_t end = p->tokens * (thread + 1) / j->threads;
     for (int token = (int)(p->tokens * thread / j->threads); token < end; token++) {
         rapt_place place = rapt_stored_place(p, token);
-        for (int head = 0; place.entry >= 0 && head < p->heads; head++) {
+        if (place.entry < 0) continue;
+        if (rapt_is_fp8_rows(p->k_cache.type)) {
+            store_fp8_row(j, token, place);
+            continue;
+        }
+        for (int head = 0; head < p->heads; head++) {
             store_row(j, false, token, head, place);
             if (p->v.type) store_row(j, true, token, head, place);
         }

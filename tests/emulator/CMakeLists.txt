@@ -76,7 +76,7 @@ endfunction()
 set(cards sm_80 gfx942 gfx1100 gfx1201)
 set(devices cuda:0 hip:0 hip:1 hip:2)
 set(check $<TARGET_FILE:${program}> check ${CMAKE_CURRENT_SOURCE_DIR}/cases.tsv
-          ${CMAKE_CURRENT_SOURCE_DIR}/decode.tsv --every-row)
+          ${CMAKE_CURRENT_SOURCE_DIR}/decode.tsv ${PROJECT_SOURCE_DIR}/tests/lists.tsv --every-row)
 foreach(card device IN ZIP_LISTS cards devices)
   rapt_emulated_test(${card} ${check} --device ${device})
 endforeach()

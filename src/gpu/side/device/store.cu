@@ -2,6 +2,7 @@
  * A token's rows come together: its keys' heads, then its values'. */
 #include "gpu/side/device/piece.h"
 #include "rules/descale.h"
+#include "rules/fp8_rows.h"
 #include "rules/store.h"
 
 #define ROW_STEP (RAPT_STORE_ROW_THREADS * RAPT_PIECE)
@@ -32,6 +33,29 @@ RAPT_INLINE void store_piece(rapt_piece_place to, rapt_piece piece) {
     *(rapt_bytes8 *)to.address = bytes;
 }
 
+/* A skipped token's threads stay, since every lane must take part in a shuffle. */
+RAPT_INLINE void store_fp8_row(const rapt_store_problem *p, int token, rapt_place place) {
+    int type = p->k_cache.type, narrow = RAPT_ROW_NARROW_DIM(type);
+    int own = rapt_thread() % RAPT_STORE_ROW_THREADS * RAPT_PIECE;
+    int64_t from = rapt_row_offset(&p->k, 0, token, 0);
+    rapt_fp8_row row = rapt_fp8_row_at(&p->k_cache, type, p->page_size, place);
+    for (int group = 0; group < narrow / RAPT_ROW_GROUP(type); group++) {
+        int first = group * RAPT_ROW_GROUP(type) + own;
+        int end = place.entry < 0 ? 0 : (group + 1) * RAPT_ROW_GROUP(type);
+        float largest = largest_magnitude(&p->k, from, first, end);
+        float scale = rapt_fp8_row_set_scale(type, row, group, largest, end && !own);
+        for (; first < end; first += ROW_STEP) {
+            rapt_piece piece = rapt_load_piece(rapt_piece_at(&p->k, p->k.type, from, first, end));
+            rapt_piece_place to = {(char *)row.narrow + first, 1, RAPT_E4M3, RAPT_PIECE};
+            store_piece(to, rapt_piece_times(piece, 1.0f / scale));
+        }
+    }
+    for (int d = own; place.entry >= 0 && d < RAPT_ROW_WIDE_DIM; d += ROW_STEP) {
+        rapt_piece_place wide = rapt_piece_at(&p->k, p->k.type, from, narrow + d, RAPT_ROW_DIM(type));
+        *(rapt_bytes16 *)(row.wide + d) = rapt_pack_piece(RAPT_BF16, rapt_load_piece(wide));
+    }
+}
+
 RAPT_INLINE void store(const rapt_store_problem *p) {
     rapt_await_previous();
     rapt_release_next();
@@ -43,6 +67,10 @@ RAPT_INLINE void store(const rapt_store_problem *p) {
     int head = (int)(row % heads);
     rapt_place place = {-1, 0};
     if (token < p->tokens) place = rapt_stored_place(p, token);
+    if (rapt_is_fp8_rows(p->k_cache.type)) {
+        store_fp8_row(p, (int)token, place);
+        return;
+    }
 
     const rapt_tensor *from = values ? &p->v : &p->k;
     const rapt_tensor *to = values ? &p->v_cache : &p->k_cache;
