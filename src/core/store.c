@@ -28,7 +28,8 @@ static rapt_status check_half(const rapt_store_problem *p, const half *h) {
     bool narrow = rapt_is_fp8(h->cache->type);
     const rapt_tensor_rule cache = {h->cache_name,
                                     {p->page_count, p->page_size, p->heads, h->dim},
-                                    RAPT_FLOAT_TYPES | RAPT_FP8_TYPES | (h->cache == &p->k_cache ? RAPT_ROW_TYPES : 0),
+                                    RAPT_FLOAT_TYPES | RAPT_FP8_TYPES |
+                                        (h->cache == &p->k_cache ? RAPT_ROW_TYPES : 0),
                                     0xf};
     const rapt_tensor_rule rows = {h->rows_name,
                                    {1, p->tokens, p->heads, h->dim},
@@ -43,7 +44,9 @@ static rapt_status check_half(const rapt_store_problem *p, const half *h) {
         const char *kind = rapt_type_name(h->cache->type);
         RAPT_TRY(rapt_fp8_rows_check(cache.name, h->cache, cache.extent));
         RAPT_REQUIRE(!is_set(&p->v) && !is_set(h->descale) && !is_set(h->token_descale),
-                     "k_cache is %s, which holds its own values and scales, so v and the descales cannot be set", kind);
+                     "k_cache is %s, which holds its own values and scales, so v and the descales "
+                     "cannot be set",
+                     kind);
     }
     RAPT_TRY(rapt_tensor_check(h->rows, &rows, RAPT_RUNNING));
     RAPT_TRY(check_descale(h, h->descale, &descale));

@@ -5,8 +5,8 @@ include(CheckSymbolExists)
 set(arithmetic -ffp-contract=off -fno-math-errno)
 
 add_library(rapt_cpu OBJECT append.c backend.c backward.c block.c captured_gradient.c decode.c
-            families.c fill.c forward.c functions.c merge.c store.c pool.c schedule.c
-            side_gradients.c strips.c tangent.c team.c tile.c)
+            families.c fill.c forward.c functions.c list_backward.c lists.c merge.c store.c
+            pool.c schedule.c side_gradients.c strips.c tangent.c team.c tile.c)
 target_compile_options(rapt_cpu PRIVATE ${arithmetic})
 if(RAPT_SANITIZE MATCHES address)
   set_property(SOURCE team.c PROPERTY COMPILE_DEFINITIONS RAPT_GUARD_SCRATCH)

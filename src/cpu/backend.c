@@ -58,6 +58,11 @@ static int fit(int64_t wanted, int step, int most) {
     return (int)rapt_least(wanted > step ? wanted : step, most) / step * step;
 }
 
+/* The most queries that can share a block. */
+static int64_t block_queries(const rapt_problem *p) {
+    return p->key_indices.type ? 1 : p->len_q;
+}
+
 static rapt_status choose_sizes(const rapt_problem *p, rapt_pass pass, rapt_settings *settings,
                                 rapt_cpu_plan *cpu) {
     const rapt_kernels *k = cpu->kernels;
@@ -76,7 +81,7 @@ static rapt_status choose_sizes(const rapt_problem *p, rapt_pass pass, rapt_sett
     while (most_rows > 128 && most_rows * row_bytes > BLOCK_BYTES) most_rows /= 2;
     cpu->block_rows = fit(most_rows, cpu->tile_rows, RAPT_CPU_MAX_ROWS);
     RAPT_TRY(take_size(settings, "block_q", cpu->tile_rows, RAPT_CPU_MAX_ROWS, &cpu->block_rows));
-    int64_t rows = p->len_q * rapt_group_size(p);
+    int64_t rows = block_queries(p) * rapt_group_size(p);
     cpu->block_rows = fit(rows + cpu->tile_rows - 1, cpu->tile_rows, cpu->block_rows);
 
     /* One word records which of a stripe's tiles are written. */
@@ -112,7 +117,7 @@ static size_t lay_out_workspace(const rapt_problem *p, rapt_pass pass, rapt_cpu_
     if (pass == RAPT_FORWARD) partials = rapt_forward_capacity(p, cpu, cpu->workers);
     cpu->partials_at = rapt_reserve(&total, sizeof(float) * (size_t)partials);
     int64_t rows = rapt_batch_entries(p, &p->queries) * p->len_q * p->heads_q;
-    bool d_q_waits = p->d_q.type && p->len_k > cpu->stripe_keys;
+    bool d_q_waits = p->d_q.type && !p->key_indices.type && p->len_k > cpu->stripe_keys;
     cpu->d_q_at = rapt_reserve(&total, d_q_waits ? sizeof(float) * rows * cpu->qk.columns : 0);
     cpu->captured_at = rapt_reserve(&total, rapt_captured_gradient_bytes(p, cpu));
     return total;
@@ -127,9 +132,9 @@ static void name_kernels(rapt_plan *plan, const rapt_cpu_plan *cpu) {
              rapt_is_tangent(plan->pass) ? "_tangent" : "", cpu->tile_rows, cpu->tile_keys);
     /* Any run may turn out to hold sequences short enough for the decode kernel. */
     int most = plan->pass == RAPT_FORWARD ? rapt_decode_most_rows(p) : 0;
-    int64_t rows = rapt_is_ragged(&p->queries) ? 1 : p->len_q;
+    int64_t rows = rapt_is_ragged(&p->queries) ? 1 : block_queries(p);
     bool decodes = most && rows * rapt_group_size(p) <= most;
-    bool tiled = !decodes || p->len_q * rapt_group_size(p) > most;
+    bool tiled = !decodes || block_queries(p) * rapt_group_size(p) > most;
     snprintf(plan->kernels, sizeof plan->kernels, "%s%s%s%s", tiled ? tiles : "",
              tiled && decodes ? " " : "", decodes ? set : "", decodes ? "_decode" : "");
 }
@@ -139,7 +144,8 @@ rapt_features rapt_cpu_takes(rapt_pass pass) {
     rapt_features both = RAPT_EXTENT_FEATURES | RAPT_HOOK_FEATURES | RAPT_FEATURE(BIAS) |
                          RAPT_MASK_FEATURES | RAPT_FEATURE(SINKS) | RAPT_FEATURE(DROPOUT) |
                          RAPT_FEATURE(FP32) | RAPT_FEATURE(WIDE_OUT) | RAPT_FEATURE(DETERMINISTIC) |
-                         RAPT_FEATURE(INVARIANT) | RAPT_FEATURE(ANY_LAYOUT);
+                         RAPT_FEATURE(INVARIANT) | RAPT_FEATURE(ANY_LAYOUT) |
+                         RAPT_FEATURE(KEY_INDICES);
     if (pass == RAPT_BACKWARD)
         return both | RAPT_FEATURE(WIDE_D_OUT) | RAPT_FEATURE(D_LSE) | RAPT_FEATURE(D_BIAS) |
                RAPT_FEATURE(D_SINKS) | RAPT_FEATURE(D_CAPTURED);
@@ -148,7 +154,7 @@ rapt_features rapt_cpu_takes(rapt_pass pass) {
            RAPT_FEATURE(QV) | RAPT_FEATURE(DRAFT_MASK) | RAPT_FEATURE(PAGES) |
            RAPT_FEATURE(CACHE_INDEX) | RAPT_FEATURE(APPEND) | RAPT_FEATURE(ROTARY) |
            RAPT_FEATURE(MAX_LOGIT) | RAPT_FEATURE(PROBS) | RAPT_FEATURE(DROPOUT_MASK) |
-           RAPT_FEATURE(SPLITS) | RAPT_FEATURE(SHARED_PREFIX);
+           RAPT_FEATURE(SPLITS) | RAPT_FEATURE(SHARED_PREFIX) | RAPT_FEATURE(FP8_ROWS);
 }
 
 static rapt_status cpu_plan(rapt_plan *plan, rapt_settings *settings) {

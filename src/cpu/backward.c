@@ -4,6 +4,7 @@
  * own; the parts' sums are then added in a fixed order. So no two threads add to one place, and the
  * memory for it does not grow with the lengths. */
 #include "cpu/functions.h"
+#include "cpu/lists.h"
 #include "cpu/passes.h"
 #include "cpu/schedule.h"
 #include "cpu/tile.h"
@@ -27,6 +28,7 @@ typedef struct stripe {
 } stripe;
 
 int64_t rapt_backward_capacity(const rapt_problem *p, const rapt_cpu_plan *plan, int threads) {
+    if (p->key_indices.type) return rapt_list_backward_floats(p, plan);
     if (threads < 2) return 0;
     int64_t blocks = rapt_count_blocks(p->len_q * rapt_group_size(p), plan->tile_rows);
     int64_t parts = (int64_t)RAPT_TASKS_PER_THREAD * threads;
@@ -156,8 +158,7 @@ static void differentiate_tile(rapt_worker *w, const rapt_key_tile *keys, rapt_t
     if (w->twin) add_d_qk(w->twin, keys, tile, w, s);
 }
 
-/* A row of dQ waits in the workspace from its block's first stripe to its last. */
-static void hand_in_d_q(rapt_worker *w, const rapt_cpu_run *run, bool first, bool last) {
+void rapt_backward_hand_in(rapt_worker *w, const rapt_cpu_run *run, bool first, bool last) {
     const rapt_problem *p = w->problem;
     const rapt_block *block = w->block;
     const rapt_width *qk = &w->plan->qk;
@@ -181,11 +182,9 @@ static void hand_in_d_q(rapt_worker *w, const rapt_cpu_run *run, bool first, boo
     }
 }
 
-static void differentiate_block(rapt_worker *w, const rapt_cpu_run *run, const stripe *s) {
+static void differentiate_columns(rapt_worker *w, rapt_interval columns, const stripe *s) {
     const rapt_problem *p = w->problem;
     const rapt_cpu_plan *plan = w->plan;
-    rapt_interval seen = w->block->columns;
-    rapt_interval columns = rapt_overlap(seen, s->columns);
     int tiles = rapt_block_tiles(w);
     rapt_backward_wish(w);
     for (int column = rapt_next_shown(w, columns.begin, columns.end); column < columns.end;
@@ -209,9 +208,30 @@ static void differentiate_block(rapt_worker *w, const rapt_cpu_run *run, const s
             differentiate_tile(w, &keys, &tile, s);
         }
     }
+}
+
+static void differentiate_block(rapt_worker *w, const rapt_cpu_run *run, const stripe *s) {
+    rapt_interval seen = w->block->columns;
+    rapt_interval columns = rapt_overlap(seen, s->columns);
+    differentiate_columns(w, columns, s);
     bool blind = seen.end <= seen.begin;
-    if (p->d_q.type)
-        hand_in_d_q(w, run, blind || columns.begin == seen.begin, blind || columns.end == seen.end);
+    if (w->problem->d_q.type)
+        rapt_backward_hand_in(w, run, blind || columns.begin == seen.begin,
+                              blind || columns.end == seen.end);
+}
+
+void rapt_backward_columns(rapt_worker *w, float *to) {
+    const rapt_cpu_plan *plan = w->plan;
+    rapt_interval columns = w->block->columns;
+    stripe s = stripe_in(plan, w->stripe, columns.end, columns.begin / plan->stripe_keys);
+    *s.written = 0;
+    differentiate_columns(w, columns, &s);
+    if (!to) return;
+    rapt_interval held = {columns.begin - s.columns.begin, columns.end - s.columns.begin};
+    rapt_interval tiles = rapt_tiles_touching(held, plan->tile_keys);
+    for (int tile = tiles.begin; tile < tiles.end; tile++) touch(plan, &s, tile);
+    memcpy(to, rapt_matrix_at(s.d_k, held.begin, 0).at,
+           sizeof(float) * (held.end - held.begin) * s.d_k.pitch);
 }
 
 /* The first stripe also writes the zeros of blocks that see nothing. */
@@ -247,6 +267,15 @@ static void differentiate_stripe(rapt_worker *w, const job *j, rapt_assignment m
     }
 }
 
+void rapt_backward_write_key(const rapt_worker *w, int batch, int token, int kv_head,
+                             const float *d_k, const float *d_v) {
+    const rapt_problem *p = w->problem;
+    if (p->d_k.type)
+        rapt_write_row(w->kernels, &p->d_k, batch, token, kv_head, d_k, w->plan->qk.dim, p->scale);
+    if (p->d_v.type)
+        rapt_write_row(w->kernels, &p->d_v, batch, token, kv_head, d_v, w->plan->v.dim, 1.0f);
+}
+
 /* Writes a tile of keys' gradients from `sums`, or zeros if that is null. */
 static void write_keys(rapt_worker *w, rapt_assignment mine, const stripe *s, int tile,
                        const float *sums) {
@@ -257,14 +286,8 @@ static void write_keys(rapt_worker *w, rapt_assignment mine, const stripe *s, in
     if (!sums) memset(w->line[0], 0, sizeof(float) * rapt_max(plan->qk.columns, plan->v.columns));
     for (int i = 0; i < rapt_min(plan->tile_keys, s->columns.end - first); i++) {
         const float *d_k = sums ? sums + i * s->d_k.pitch : w->line[0];
-        if (p->d_k.type) {
-            rapt_write_row(w->kernels, &p->d_k, mine.batch, start + first + i, (int)mine.unit, d_k,
-                           plan->qk.dim, p->scale);
-        }
-        if (p->d_v.type) {
-            rapt_write_row(w->kernels, &p->d_v, mine.batch, start + first + i, (int)mine.unit,
-                           sums ? d_k + plan->qk.columns : d_k, plan->v.dim, 1.0f);
-        }
+        rapt_backward_write_key(w, mine.batch, start + first + i, (int)mine.unit, d_k,
+                                sums ? d_k + plan->qk.columns : d_k);
     }
 }
 
@@ -340,6 +363,10 @@ void rapt_cpu_backward(const rapt_cpu_run *run) {
     if (p->d_bias.type) rapt_cpu_bias_gradient(run, s->work);
     if (p->d_captured) rapt_cpu_captured_gradient(run, s->work);
     if (!p->d_q.type && !p->d_k.type && !p->d_v.type) return;
+    if (p->key_indices.type) {
+        rapt_list_backward(run);
+        return;
+    }
 
     for (int b = 0; b < p->batch; b++) describe_sequence(s, b, &s->shares[b]);
     rapt_schedule_cut(s, 0, rapt_backward_capacity(p, run->plan, s->threads));

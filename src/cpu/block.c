@@ -2,6 +2,7 @@
 
 #include "cpu/passes.h"
 #include "rules/descale.h"
+#include "rules/fp8_rows.h"
 
 #include <string.h>
 
@@ -26,6 +27,7 @@ void rapt_block_open(rapt_worker *w, int batch, int head, int group, int64_t fir
     block->kv_head = head / rapt_group_size(p);
     block->count = count;
     block->staged = 0;
+    block->gathered = false;
     lanes->group = group;
     rapt_forget_wishes(w);
     block->entry = rapt_cache_entry(p, batch);
@@ -140,6 +142,12 @@ rapt_key_tile rapt_key_tile_at(const rapt_worker *w, rapt_interval columns, int 
     return keys;
 }
 
+static rapt_place place_of(const rapt_worker *w, int column) {
+    const rapt_block *block = w->block;
+    return rapt_key_place(w->problem, block->entry,
+                          block->keys.start + rapt_block_key(block, column));
+}
+
 void rapt_find_keys(const rapt_worker *w, const rapt_tensor *t, const rapt_key_tile *keys,
                     const void **rows) {
     const rapt_problem *p = w->problem;
@@ -148,8 +156,8 @@ void rapt_find_keys(const rapt_worker *w, const rapt_tensor *t, const rapt_key_t
     int column = keys->first;
     for (; column < keys->columns.begin; column++) *rows++ = NULL;
     while (column < keys->columns.end) {
-        rapt_place place = rapt_key_place(p, block->entry, block->keys.start + column);
-        int run = keys->columns.end - column;
+        rapt_place place = place_of(w, column);
+        int run = block->gathered ? 1 : keys->columns.end - column;
         if (p->page_table) run = rapt_min(run, (int)p->page_size - place.token);
         const char *row =
             place.entry < 0 ? NULL : rapt_element(t, place.entry, place.token, block->kv_head, 0);
@@ -161,10 +169,27 @@ void rapt_find_keys(const rapt_worker *w, const rapt_tensor *t, const rapt_key_t
 
 void rapt_find_descales(const rapt_worker *w, const rapt_tensor *t, int kv_head,
                         rapt_interval columns, float *to) {
-    const rapt_block *block = w->block;
-    for (int column = columns.begin; column < columns.end; column++) {
-        rapt_place place = rapt_key_place(w->problem, block->entry, block->keys.start + column);
-        *to++ = rapt_token_descale(t, place, kv_head);
+    for (int column = columns.begin; column < columns.end; column++)
+        *to++ = rapt_token_descale(t, place_of(w, column), kv_head);
+}
+
+/* As rapt_find_keys, for DeepSeek's rows. It points at copies in fp32, which serve k and v. */
+static void unpack_keys(const rapt_worker *w, const rapt_key_tile *keys) {
+    const rapt_problem *p = w->problem;
+    int type = p->k.type, narrow = RAPT_ROW_NARROW_DIM(type), group = RAPT_ROW_GROUP(type);
+    for (int i = 0; i < keys->count; i++) {
+        rapt_place place = {-1, 0};
+        if (rapt_interval_has(keys->columns, keys->first + i)) place = place_of(w, keys->first + i);
+        float *to = rapt_matrix_at(w->unpacked, i, 0).at;
+        w->rows[i] = place.entry < 0 ? NULL : to;
+        if (place.entry < 0) continue;
+        rapt_fp8_row row = rapt_fp8_row_at(&p->k, type, p->page_size, place);
+        w->kernels->widen(w->line[0], row.narrow, RAPT_E4M3, 1, narrow);
+        for (int first = 0; first < narrow; first += group) {
+            w->kernels->narrow(to + first, RAPT_F32, 1, w->line[0] + first, group,
+                               rapt_fp8_row_scale(type, row, first / group));
+        }
+        w->kernels->widen(to + narrow, row.wide, RAPT_BF16, 1, RAPT_ROW_WIDE_DIM);
     }
 }
 
@@ -172,8 +197,9 @@ static void stage_tensor(rapt_worker *w, const rapt_key_tile *keys, const rapt_t
                          const rapt_width *width, rapt_matrix by_key, bool turn) {
     const rapt_kernels *k = w->kernels;
     if (!by_key.at && !turn) return;
-    rapt_find_keys(w, t, keys, w->rows);
-    rapt_rows rows = {w->rows, keys->count, width->dim, t->type, t->stride[RAPT_LAST_AXIS]};
+    if (!w->unpacked.at) rapt_find_keys(w, t, keys, w->rows);
+    rapt_rows rows = {w->rows, keys->count, width->dim, w->unpacked.at ? RAPT_F32 : t->type,
+                      t->stride[RAPT_LAST_AXIS]};
     if (by_key.at) k->stage(by_key, &rows);
     if (!turn) return;
     rapt_matrix across = by_key;
@@ -187,6 +213,7 @@ static void stage_tensor(rapt_worker *w, const rapt_key_tile *keys, const rapt_t
 void rapt_stage_keys(rapt_worker *w, rapt_key_tile *keys, const rapt_tensor *turned) {
     const rapt_problem *p = w->problem;
     if (keys->staged) return;
+    if (w->unpacked.at) unpack_keys(w, keys);
     stage_tensor(w, keys, &p->k, &w->plan->qk, w->keys, turned == &p->k);
     stage_tensor(w, keys, &p->v, &w->plan->v, w->values, turned == &p->v);
     keys->staged = true;

@@ -12,6 +12,11 @@ RAPT_INLINE int rapt_block_token(const rapt_block *block, int lane) {
     return block->queries.start + block->lanes.row[lane];
 }
 
+/* The sequence's key that a column stands for. */
+RAPT_INLINE int rapt_block_key(const rapt_block *block, int column) {
+    return block->gathered ? block->listed[column] : column;
+}
+
 RAPT_INLINE int rapt_block_tiles(const rapt_worker *w) {
     return rapt_ceil_div(w->block->count, w->plan->tile_rows);
 }

@@ -10,7 +10,7 @@
 int rapt_decode_most_rows(const rapt_problem *p) {
     /* Its sums run in another order than the tiles', which prefill and backward use. */
     bool must_match = p->flags & RAPT_INVARIANT || p->stats.type || p->probs.type;
-    return must_match || p->dropout != 0.0f ? 0 : 16;
+    return must_match || p->dropout != 0.0f || rapt_is_fp8_rows(p->k.type) ? 0 : 16;
 }
 
 /* A step's rows of k or v, for the block's first KV head. */
@@ -52,10 +52,16 @@ static void widen_chunk(rapt_worker *w, const cache_rows *rows, rapt_chunk *chun
     chunk->type = RAPT_F32;
 }
 
+/* A list's block has only one of its sequence's queries. */
+static int rows_per_head(const rapt_worker *w) {
+    return w->problem->key_indices.type ? w->block->count
+                                        : w->block->queries.length * rapt_group_size(w->problem);
+}
+
 /* scores = by_query rows^T or, when `weighing`, by_query += scores rows. */
 static void sweep(rapt_worker *w, const cache_rows *rows, const cache_rows *ahead,
                   rapt_matrix by_query, rapt_matrix scores, bool weighing) {
-    int per_head = w->block->queries.length * rapt_group_size(w->problem);
+    int per_head = rows_per_head(w);
     /* The kernels would convert fp8 again for every four queries. */
     bool widen_once = rapt_is_fp8(rows->tensor->type) && per_head > 4;
     for (int first = 0; first < rows->count; first += RAPT_CPU_CHUNK) {
@@ -110,7 +116,7 @@ static float score_row(rapt_worker *w, int lane, rapt_interval columns, bool has
 /* Multiplies each row of a matrix of scores or weights by its keys' factors. */
 static void descale_rows(const rapt_worker *w, const rapt_tensor *t, rapt_interval columns,
                          rapt_matrix rows) {
-    int per_head = w->block->queries.length * rapt_group_size(w->problem);
+    int per_head = rows_per_head(w);
     float factors[RAPT_DECODE_KEYS];
     for (int lane = 0; t->type && lane < w->block->count; lane++) {
         if (lane % per_head == 0)
@@ -165,7 +171,7 @@ static rapt_interval next_step(const rapt_worker *w, int column, int end, covera
     return (rapt_interval){end, end};
 }
 
-rapt_matrix rapt_decode_block(rapt_worker *w, rapt_interval columns) {
+static void stage_queries(rapt_worker *w) {
     const rapt_problem *p = w->problem;
     const rapt_block *block = w->block;
     for (int lane = 0; lane < block->count; lane++) {
@@ -176,7 +182,11 @@ rapt_matrix rapt_decode_block(rapt_worker *w, rapt_interval columns) {
                       w->plan->v.dim);
     }
     memset(w->decode.out.at, 0, sizeof(float) * block->count * w->decode.out.pitch);
+}
 
+void rapt_decode_block(rapt_worker *w, rapt_interval columns) {
+    const rapt_problem *p = w->problem;
+    if (rapt_first_visit(w->block, 0)) stage_queries(w);
     coverage shown = {RAPT_ALL, RAPT_ALL};
     rapt_interval step = next_step(w, columns.begin, columns.end, &shown);
     cache_rows keys = find_rows(w, false, step, 0);
@@ -194,5 +204,4 @@ rapt_matrix rapt_decode_block(rapt_worker *w, rapt_interval columns) {
         keys = find_rows(w, false, step, 0);
         sweep(w, &values, &keys, w->decode.out, w->decode.scores, true);
     }
-    return w->decode.out;
 }

@@ -1,5 +1,6 @@
 /* Forward. A unit is a block of query rows, and its parts are ranges of keys. */
 #include "core/backend.h"
+#include "cpu/lists.h"
 #include "cpu/passes.h"
 #include "cpu/schedule.h"
 #include "cpu/tile.h"
@@ -41,8 +42,9 @@ int64_t rapt_forward_capacity(const rapt_problem *p, const rapt_cpu_plan *plan, 
 /* How many KV heads share a block of the decode kernel; 0 for a sequence that goes by tiles. */
 static int decoded_heads(const rapt_schedule *s, int queries) {
     const rapt_problem *p = s->run->problem;
-    int64_t rows = (int64_t)queries * rapt_group_size(p);
+    int64_t rows = (int64_t)(p->key_indices.type ? 1 : queries) * rapt_group_size(p);
     if (!rows || rows > rapt_decode_most_rows(p)) return 0;
+    if (p->key_indices.type) return 1;
     int blocks = rapt_ceil_div((int)p->heads_kv, RAPT_DECODE_ROWS / (int)rows);
     /* Without splits, the heads are all that the threads can share. */
     if (p->splits || !may_split(p) || p->len_k < (int64_t)SPLIT_STEP * s->threads)
@@ -57,11 +59,13 @@ static void describe_sequence(const rapt_schedule *s, int b, rapt_share *share) 
     int heads = decoded_heads(s, queries);
     share->units = heads ? rapt_count_blocks(p->heads_kv, heads)
                          : p->heads_kv * rapt_count_blocks(rows / p->heads_kv, s->block_rows);
+    if (p->key_indices.type) share->units = rapt_list_units(p, s->run->plan, queries);
     double units = share->units ? (double)share->units : 1.0;
     share->work = share->units ? share->work / units : 0.0;
     share->part_work = PART_KEYS * (double)rows / units * (double)(p->dim_qk + p->dim_v);
     share->partial_floats = rows * record_floats(s->run->plan);
-    share->most_parts = may_split(p) ? rapt_ceil_div(rapt_key_span(p, b).length, SPLIT_STEP) : 1;
+    int keys = p->key_indices.type ? rapt_list_places(p) : rapt_key_span(p, b).length;
+    share->most_parts = may_split(p) ? rapt_ceil_div(keys, SPLIT_STEP) : 1;
 }
 
 /* Returns whether it is a block of the decode kernel. */
@@ -71,6 +75,10 @@ static bool open_unit(rapt_worker *w, const rapt_schedule *s, rapt_assignment mi
     int queries = rapt_query_span(p, mine.batch).length;
     int64_t rows = (int64_t)queries * group;
     int heads = decoded_heads(s, queries);
+    if (p->key_indices.type) {
+        rapt_list_open(w, mine.batch, mine.unit);
+        return heads;
+    }
     if (heads) {
         int kv_head = (int)mine.unit * heads;
         rapt_block_open(w, mine.batch, kv_head * group, group, 0,
@@ -232,12 +240,18 @@ static void attend(rapt_worker *w, const void *job, int64_t index) {
     const rapt_schedule *s = job;
     rapt_assignment mine = rapt_schedule_task(s, index);
     bool decoding = open_unit(w, s, mine);
-    rapt_interval columns = part_of(w->block->columns, mine.part, mine.share->parts);
+    void (*visit)(rapt_worker *, rapt_interval) = decoding ? rapt_decode_block : attend_by_tiles;
+    if (w->problem->key_indices.type) {
+        rapt_interval places = {0, rapt_list_places(w->problem)};
+        rapt_list_walk walk = rapt_list_start(w, part_of(places, mine.part, mine.share->parts));
+        while (rapt_list_next(w, &walk)) visit(w, w->block->columns);
+    } else {
+        visit(w, part_of(w->block->columns, mine.part, mine.share->parts));
+    }
     if (decoding) {
-        hand_in(w, s, mine, 0, w->block->count, rapt_decode_block(w, columns));
+        hand_in(w, s, mine, 0, w->block->count, w->decode.out);
         return;
     }
-    attend_by_tiles(w, columns);
     for (int tile = 0; tile < rapt_block_tiles(w); tile++) {
         hand_in(w, s, mine, tile * w->plan->tile_rows, rapt_tile_rows(w, tile),
                 rapt_block_sums(w, &w->plan->v, tile));
@@ -251,7 +265,7 @@ static void merge_parts(rapt_worker *w, const void *job, int64_t index) {
     const rapt_schedule *s = job;
     rapt_assignment mine = rapt_schedule_task(s, index);
     int parts = mine.share->parts;
-    if (parts == 1 || mine.part >= s->block_rows + RAPT_DECODE_ROWS) return;
+    if (parts == 1 || mine.part >= w->plan->block_rows + RAPT_DECODE_ROWS) return;
     open_unit(w, s, mine);
     rapt_lanes *lanes = &w->block->lanes;
     int columns = w->plan->v.columns;

@@ -4,6 +4,7 @@
 #include "cpu/passes.h"
 #include "cpu/strips.h"
 #include "cpu/tile.h"
+#include "rules/lists.h"
 
 #include <stdatomic.h>
 #include <string.h>
@@ -73,7 +74,8 @@ static bool is_visible(const rapt_worker *w, int lane, int column) {
     return column >= block->lanes.begin[lane] && column < block->lanes.end[lane] &&
            rapt_masks_keep(p, block->batch, block->lanes.head[lane], token,
                            block->keys.start + column) &&
-           rapt_draft_keeps(p, drafts, block->batch, token, column);
+           rapt_draft_keeps(p, drafts, block->batch, token, column) &&
+           rapt_is_listed(p, block->batch, token, block->lanes.head[lane], column);
 }
 
 /* Halves the columns until the bounds clear them, or they are few enough to try. */
@@ -108,7 +110,8 @@ static void search_columns(const rapt_worker *w, rapt_interval columns, search *
 /* Reads that ignore the head are the same for all, unless a mask hides them from some. */
 static int distinct_heads(const rapt_problem *p) {
     bool varies = rapt_output_of(p->functions->program, RAPT_FAULTS)->depends & RAPT_ON_HEAD;
-    return varies || p->mask.type || p->block_mask.type ? (int)p->heads_q : 1;
+    return varies || p->mask.type || p->block_mask.type || p->key_indices.type ? (int)p->heads_q
+                                                                               : 1;
 }
 
 static void search_head(rapt_worker *w, const void *job, int64_t index) {

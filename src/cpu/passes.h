@@ -15,6 +15,14 @@ void rapt_backward_stage(rapt_worker *w, int tile, bool by_row);
 /* Asks for what staging the later tiles will read. */
 void rapt_backward_wish(rapt_worker *w);
 float rapt_backward_delta(rapt_worker *w, int batch, int token, int head);
+/* Runs the open block over its columns, which lie in one stripe. Unless `to` is null, it gets a row
+ * for each column: dK, then dV. */
+void rapt_backward_columns(rapt_worker *w, float *to);
+/* Writes the block's dQ. It waits in the workspace from the block's first stripe to its last. */
+void rapt_backward_hand_in(rapt_worker *w, const rapt_cpu_run *run, bool first, bool last);
+/* Writes the wanted ones of a key's gradients, from their sums. */
+void rapt_backward_write_key(const rapt_worker *w, int batch, int token, int kv_head,
+                             const float *d_k, const float *d_v);
 
 /* tangent.c. Backward's tangent is backward with the other three as further steps: staging a tile
  * of keys, staging a tile of rows, and finding a computed tile's gradients. */
@@ -25,8 +33,8 @@ void rapt_tangent_gradient(rapt_worker *w, const rapt_key_tile *keys, const rapt
 
 /* decode.c. The most rows of a KV head that it takes; 0 if it cannot run the problem. */
 int rapt_decode_most_rows(const rapt_problem *p);
-/* Runs the open block, of whole KV heads, over these columns. Returns its rows' sums. */
-rapt_matrix rapt_decode_block(rapt_worker *w, rapt_interval columns);
+/* Runs the open block, of whole KV heads, over these columns. It adds to decode.out. */
+void rapt_decode_block(rapt_worker *w, rapt_interval columns);
 
 /* side_gradients.c. The first leaves an open tile's P in its scores, and dS in second_scores. */
 void rapt_score_gradients(rapt_worker *w, int index, rapt_key_tile *keys, rapt_tile *tile);

@@ -1,5 +1,7 @@
 #include "cpu/schedule.h"
 
+#include "rules/lists.h"
+
 /* Smaller blocks would spend too much of their time staging keys. */
 #define LEAST_BLOCK_ROWS 128
 
@@ -10,7 +12,12 @@ double rapt_sequence_work(const rapt_problem *p, rapt_span queries, rapt_span ke
     rapt_band band = rapt_band_of(p, queries, keys);
     rapt_interval middle = rapt_band_row(&band, queries.length / 2);
     double seen = rapt_max(middle.end - middle.begin, 0);
-    double moved = queries.length + seen / rapt_group_size(p);
+    double staged = seen;
+    if (p->key_indices.type) {
+        seen = rapt_min((int)seen, rapt_list_places(p));
+        staged = queries.length * seen;
+    }
+    double moved = queries.length + staged / rapt_group_size(p);
     return (queries.length * seen + moved * RAPT_WORK_PER_ELEMENT) * (double)(p->dim_qk + p->dim_v);
 }
 

@@ -17,7 +17,8 @@ typedef struct job {
 } job;
 
 /* It skips NaNs. */
-static float largest_magnitude(const job *j, const rapt_tensor *t, int token, int head, int begin, int end) {
+static float largest_magnitude(const job *j, const rapt_tensor *t, int token, int head, int begin,
+                               int end) {
     float largest = 0.0f;
     for (int first = begin; first < end; first += PIECE) {
         int count = rapt_min(end - first, PIECE);

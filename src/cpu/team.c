@@ -118,6 +118,7 @@ static size_t lay_out(rapt_worker *w, const rapt_problem *p, rapt_pass pass,
     w->bias_sums =
         take_floats(&a, p->d_bias.type, RAPT_BIAS_KEYS * rapt_pitch_for(plan->block_rows));
 
+    w->unpacked = take_matrix(&a, rapt_is_fp8_rows(p->k.type), plan->tile_keys, plan->qk.columns);
     w->decode.queries = take_matrix(&a, !backward, RAPT_DECODE_ROWS, plan->qk.columns);
     w->decode.latents = take_matrix(&a, p->qv.type, RAPT_DECODE_ROWS, plan->v.columns);
     w->decode.out = take_matrix(&a, !backward, RAPT_DECODE_ROWS, plan->v.columns);

@@ -56,6 +56,8 @@ typedef struct rapt_block {
     uint32_t dropout_threshold;
     uint32_t staged; /* a bit for each tile whose queries have been */
     rapt_lanes lanes;
+    bool gathered; /* column c stands for the sequence's key listed[c]; see cpu/lists.h */
+    int32_t listed[RAPT_CPU_MAX_ROWS];
 } rapt_block;
 
 /* One thread's scratch memory. Arrays "by tile" hold one [dim][lane] matrix for each tile of the
@@ -80,9 +82,10 @@ typedef struct rapt_worker {
     rapt_matrix turned;                 /* [dim][key]: v in forward, k in backward */
     rapt_matrix query_rows, d_out_rows; /* [lane][dim] */
     float *scores, *second_scores, *across, *addend, *derivative, *bend, *kept, *given;
-    uint32_t *registers; /* of cpu/strips.h */
-    float *stripe;       /* backward's dK and dV */
-    float *bias_sums;    /* [key][row of the block] */
+    uint32_t *registers;  /* of cpu/strips.h */
+    rapt_matrix unpacked; /* [key][dim]: DeepSeek's rows, in fp32 */
+    float *stripe;        /* backward's dK and dV */
+    float *bias_sums;     /* [key][row of the block] */
     struct {
         rapt_matrix queries, latents, out, scores, latent_scores;
     } decode;

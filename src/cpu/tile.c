@@ -52,6 +52,7 @@ static rapt_interval drafts_of(const rapt_worker *w) {
 
 rapt_coverage rapt_masks_cover(const rapt_worker *w, int lane, int count, rapt_interval columns) {
     const rapt_problem *p = w->problem;
+    if (w->block->gathered) return rapt_is_masked(p) || p->draft_mask.type ? RAPT_SOME : RAPT_ALL;
     rapt_coverage blocks = mask_covers(w->block, &p->block_mask, (int)p->block_q, (int)p->block_k,
                                        lane, count, columns);
     if (blocks == RAPT_NONE) return RAPT_NONE;
@@ -79,7 +80,8 @@ static bool is_hidden(const rapt_worker *w, rapt_interval columns) {
 /* Moves the beginning or the end inwards by a number of tiles that doubles while they are hidden.
  */
 static rapt_interval without_hidden(const rapt_worker *w, rapt_interval columns, bool from_end) {
-    if (!w->problem->block_mask.type && !w->problem->mask_mod) return columns;
+    if (w->block->gathered || (!w->problem->block_mask.type && !w->problem->mask_mod))
+        return columns;
     int width = w->plan->tile_keys;
     for (int tiles = 1, growing = true; tiles && columns.begin < columns.end;) {
         rapt_interval run = rapt_tiles_touching(columns, width);
@@ -103,7 +105,29 @@ void rapt_trim_columns(const rapt_worker *w) {
     w->block->columns = without_hidden(w, without_hidden(w, w->block->columns, false), true);
 }
 
+static void gather_addends(const rapt_worker *w, int lane, rapt_interval columns, float *to) {
+    const rapt_problem *p = w->problem;
+    const rapt_block *block = w->block;
+    int token = rapt_block_token(block, lane), head = block->lanes.head[lane];
+    int count = columns.end - columns.begin;
+    memset(to, 0, sizeof *to * (size_t)rapt_round_up(count, w->kernels->lanes));
+    for (int i = 0; i < count; i++) {
+        int column = block->listed[columns.begin + i], key = block->keys.start + column;
+        if (!rapt_masks_keep(p, block->batch, head, token, key) ||
+            !rapt_draft_keeps(p, drafts_of(w), block->batch, token, column)) {
+            to[i] = -RAPT_INFINITY;
+        } else if (p->bias.type) {
+            to[i] = rapt_load(p->bias.data, p->bias.type,
+                              rapt_offset(&p->bias, block->batch, token, head, key));
+        }
+    }
+}
+
 void rapt_addend_row(const rapt_worker *w, int lane, rapt_interval columns, float *to) {
+    if (w->block->gathered) {
+        gather_addends(w, lane, columns, to);
+        return;
+    }
     const rapt_problem *p = w->problem;
     const rapt_block *block = w->block;
     int token = rapt_block_token(block, lane);
@@ -208,8 +232,8 @@ void rapt_tile_accumulate(rapt_worker *w, const rapt_key_tile *keys, const rapt_
 
 /* What it leaves past the sequence's last key is hidden by the band. */
 static void load_addend(rapt_worker *w, const rapt_tile *tile, int count) {
-    rapt_interval columns = {tile->column,
-                             rapt_min(tile->column + tile->keys, w->block->keys.length)};
+    int end = w->block->gathered ? w->block->columns.end : w->block->keys.length;
+    rapt_interval columns = {tile->column, rapt_min(tile->column + tile->keys, end)};
     rapt_matrix rows = {w->spare, rapt_pitch_for(w->plan->tile_keys)};
     for (int i = 0; i < count; i++)
         rapt_addend_row(w, tile->lane + i, columns, rapt_matrix_at(rows, i, 0).at);
@@ -267,7 +291,7 @@ void rapt_tile_compute(rapt_worker *w, const rapt_key_tile *keys, rapt_tile *til
         if (tile->latent) descale_keys(w, keys, tile, &p->v_token_descale, tile->latent);
     }
     if (tile->addend) load_addend(w, tile, count);
-    if (p->bias.type || p->mask.type) wish_next_addend(w, keys, tile);
+    if ((p->bias.type || p->mask.type) && !block->gathered) wish_next_addend(w, keys, tile);
 
     rapt_scoring scoring = rapt_scoring_of(w, block->kv_head);
     tile->scale = scoring.scale;

@@ -61,10 +61,12 @@ RAPT_INLINE float rapt_fp8_row_value(int type, rapt_fp8_row row, int d) {
            rapt_fp8_row_scale(type, row, d / RAPT_ROW_GROUP(type));
 }
 
-/* Writes and returns a group's scale: the least power of two, from 2^-13 up, that brings its largest
- * magnitude within e4m3's 448. DeepSeek's own caches have the same. */
-RAPT_INLINE float rapt_fp8_row_set_scale(int type, rapt_fp8_row row, int group, float largest, bool writes) {
-    uint32_t biased = (uint32_t)rapt_max((int)((rapt_float_bits(largest) + 0x1fffff) >> 23) - 8, 127 - 13);
+/* Writes and returns a group's scale: the least power of two, from 2^-13 up, that brings its
+ * largest magnitude within e4m3's 448. DeepSeek's own caches have the same. */
+RAPT_INLINE float rapt_fp8_row_set_scale(int type, rapt_fp8_row row, int group, float largest,
+                                         bool writes) {
+    uint32_t biased =
+        (uint32_t)rapt_max((int)((rapt_float_bits(largest) + 0x1fffff) >> 23) - 8, 127 - 13);
     if (writes && type == RAPT_ROWS_656) ((float *)row.scales)[group] = rapt_e8m0_value(biased);
     if (writes && type == RAPT_ROWS_584) row.scales[group] = (uint8_t)biased;
     return rapt_e8m0_value(biased);

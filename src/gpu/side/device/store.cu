@@ -51,7 +51,8 @@ RAPT_INLINE void store_fp8_row(const rapt_store_problem *p, int token, rapt_plac
         }
     }
     for (int d = own; place.entry >= 0 && d < RAPT_ROW_WIDE_DIM; d += ROW_STEP) {
-        rapt_piece_place wide = rapt_piece_at(&p->k, p->k.type, from, narrow + d, RAPT_ROW_DIM(type));
+        rapt_piece_place wide =
+            rapt_piece_at(&p->k, p->k.type, from, narrow + d, RAPT_ROW_DIM(type));
         *(rapt_bytes16 *)(row.wide + d) = rapt_pack_piece(RAPT_BF16, rapt_load_piece(wide));
     }
 }
