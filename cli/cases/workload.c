@@ -147,7 +147,7 @@ static void add_arrays(workload *w) {
     int64_t sinks_type = either(c->sinks_type, RAPT_F32);
     add(w, T_BIAS, bias_type, c->bias);
     add(w, T_D_BIAS, either(c->grad_type, bias_type),
-        grads & BIT(T_D_BIAS) && (c->grads || !c->score_mod.count) ? c->bias : 0);
+        grads & BIT(T_D_BIAS) && (c->grads || !(c->score_mod.count || c->indices)) ? c->bias : 0);
     add(w, T_SINKS, sinks_type, c->sinks);
     add(w, T_D_SINKS, either(c->grad_type, sinks_type), grads & BIT(T_D_SINKS) ? c->sinks : 0);
     add(w, T_ALIBI_SLOPES, RAPT_F32, c->alibi);

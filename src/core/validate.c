@@ -155,6 +155,10 @@ static rapt_status check_lists(rapt_problem *p) {
     RAPT_REQUIRE(p->index_count * p->key_block <= RAPT_MAX_LENGTH,
                  "index_count times key_block is %" PRId64 ", but must be at most 2^28",
                  p->index_count * p->key_block);
+    RAPT_REQUIRE(
+        product_fits((int64_t[]){p->batch, p->len_q, p->heads_q, p->index_count * p->key_block,
+                                 p->dim_qk + p->dim_v}),
+        "batch, len_q, heads_q, the listed keys and the head dims multiply to more than 2^56");
     return RAPT_OK;
 }
 

@@ -52,7 +52,7 @@ static int64_t round_floats(const rapt_problem *p, const rapt_cpu_plan *plan) {
     int64_t one = record_floats(p, plan);
     int64_t tasks = rapt_batch_entries(p, &p->queries) * rapt_list_units(p, plan, (int)p->len_q);
     int64_t share = one > ROUND_FLOATS ? one : ROUND_FLOATS;
-    return rapt_least(tasks * one, plan->workers * share);
+    return rapt_least(tasks * one, rapt_least(tasks, plan->workers) * share);
 }
 
 int64_t rapt_list_backward_floats(const rapt_problem *p, const rapt_cpu_plan *plan) {

@@ -34,6 +34,7 @@ add_test(NAME cpu_amx_model COMMAND rapt_amx_model_tests)
 
 if(RAPT_CLI)
   add_mixes(cpu_mixes 60 rapt_cli)
+  add_test(NAME cpu_lists COMMAND rapt_cli check ${PROJECT_SOURCE_DIR}/tests/lists.tsv --every-row)
   get_target_property(libraries rapt_cli LINK_LIBRARIES)
   add_executable(rapt_amx_model $<TARGET_OBJECTS:rapt_cli>)
   target_link_libraries(rapt_amx_model PRIVATE rapt_cpu_amx_model ${libraries})

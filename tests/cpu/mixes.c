@@ -26,7 +26,7 @@ static bool one_in(int n) {
 
 typedef struct mix {
     int batch, dim_qk, dim_v, append;
-    bool backward, paged, fp8;
+    bool backward, paged, fp8, listed;
 } mix;
 
 static void print_list(const char *key, const char *side, const int *values, int count) {
@@ -99,7 +99,7 @@ static void print_masks_and_scores(const mix *m) {
     if (dropout) printf(" dropout=%s first_head=3", TEXT_FROM("0.1", "0.5"));
     printf(" outputs=lse%s", one_in(3) ? "/stats" : "");
     if (one_in(4)) printf("/max_logit");
-    if (one_in(10)) printf("/probs");
+    if (!m->listed && one_in(10)) printf("/probs");
     if (dropout && one_in(2)) printf("/dropout_mask");
     if (!m->backward) return;
     if (one_in(5)) printf(" d_lse=1");
@@ -121,6 +121,13 @@ static void print_serving(mix *m) {
     if (one_in(6)) printf(" invariant=1");
 }
 
+static void print_lists(void) {
+    printf(" indices=%d", NUMBER_FROM(1, 5, 40, 130));
+    printf(" key_block=%d", NUMBER_FROM(0, 1, 1, 3, 16, 64));
+    printf(" any_indices=%d", one_in(2));
+    printf(" shared_indices=%d", one_in(3));
+}
+
 static void print_settings(const mix *m, const char *family) {
     printf(" kernels=family=%s,workers=%d", family, NUMBER_FROM(1, 2, 3, 7));
     if (one_in(3)) return;
@@ -133,6 +140,7 @@ static void print_settings(const mix *m, const char *family) {
 static void print_mix(int number, const char *family) {
     mix m = {.batch = 1 + below(MAX_BATCH)};
     m.backward = one_in(2);
+    m.listed = one_in(5);
     m.dim_qk = NUMBER_FROM(1, 7, 16, 32, 48, 64, 64, 72, 100, 128);
     m.dim_v = one_in(3) ? NUMBER_FROM(1, 9, 32, 80) : m.dim_qk;
     int kv_heads = NUMBER_FROM(1, 1, 2, 3);
@@ -141,10 +149,12 @@ static void print_mix(int number, const char *family) {
            kv_heads * NUMBER_FROM(1, 1, 2, 5), m.dim_qk, m.dim_v);
     print_types(&m);
     print_masks_and_scores(&m);
+    if (m.listed) print_lists();
     if (!m.backward) print_serving(&m);
     bool indexed = !m.backward && one_in(5);
     if (indexed) printf(" cache_index=1");
-    int queries = !m.backward && one_in(2) ? 1 + below(4) : NUMBER_FROM(1, 17, 33, 64, 65, 150);
+    int queries =
+        (!m.backward || m.listed) && one_in(2) ? 1 + below(4) : NUMBER_FROM(1, 17, 33, 64, 65, 150);
     print_side(&m, "q", queries, one_in(4), 0);
     int keys = one_in(12) ? 600 : NUMBER_FROM(1, 31, 64, 65, 130, 290);
     print_side(&m, "k", keys, !m.paged && !indexed && one_in(4), m.append);
