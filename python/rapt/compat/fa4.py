@@ -29,7 +29,7 @@ _CUTE_CODE = "it belongs to CuTe-DSL code, which Rapt cannot run; pass rapt.atte
 _REFUSALS = {
     **dict.fromkeys(("score_mod", "score_mod_bwd", "mask_mod"), _CUTE_CODE),
     **dict.fromkeys(("aux_tensors", "aux_scalars"), _CUTE_CODE),
-    "gather_kv_indices": "pass rapt.attention a mask of the chosen keys",
+    "gather_kv_indices": "pass them to rapt.attention as key_indices",
 }
 
 
