@@ -42,7 +42,7 @@ bool rapt_family_refuses(const rapt_family *family, const rapt_target *target,
 }
 
 static rapt_status check_dims(const rapt_problem *p, rapt_pass pass) {
-    int widest = pass == RAPT_FORWARD ? RAPT_MAX_LATENT_DIM : RAPT_MAX_GPU_DIM;
+    int widest = rapt_is_tangent(pass) ? RAPT_MAX_GPU_DIM : RAPT_MAX_LATENT_DIM;
     bool qk_fits = p->dim_qk <= widest;
     if (qk_fits && p->dim_v <= RAPT_MAX_GPU_DIM) return RAPT_OK;
     return rapt_fail(RAPT_UNSUPPORTED, "%s is %" PRId64 ", but on a GPU it must be at most %d",

@@ -165,7 +165,7 @@ def test_heads_first_and_numpy():
 
 def test_compiled_training(device):
     q, k, v, d_out = (x.to(device) for x in problem(6, 40, heads=4, kv_heads=2))
-    options = {"key_indices": lists(q, 1, 3, 10).to(device), "key_block": 4, "causal": True}
+    options = {"key_indices": lists(q, 1, 3, 10).long().to(device), "key_block": 4, "causal": True}
     leaves = [x.clone().requires_grad_() for x in (q, k, v)]
     out = torch.compile(rapt.attention, backend="aot_eager", fullgraph=True)(*leaves, **options)
     d_q, d_k, d_v = torch.autograd.grad(out, leaves, d_out)
@@ -178,7 +178,7 @@ CHOSEN = torch.zeros((1, 2, 1, 3), dtype=torch.int32)
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"key_indices": CHOSEN.long()}, TypeError, "key_indices has type torch.int64.* int32"),
+        ({"key_indices": CHOSEN.short()}, TypeError, "key_indices has type torch.int16.* int32"),
         ({"key_indices": CHOSEN[0]}, ValueError, r"key_indices has shape \(2, 1, 3\)"),
         ({"key_indices": CHOSEN.repeat(1, 1, 4, 1)}, ValueError, r"must be \(1, 2, 2, 3\)"),
         ({"key_block": 4}, ValueError, "key_block is set, which needs key_indices"),

@@ -16,7 +16,12 @@ from . import _conventions as flash
 from ._conventions import Options
 
 __version__ = "1.0.0"
-__all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
+__all__ = [
+    "FlashMLASchedMeta",
+    "flash_mla_sparse_fwd",
+    "flash_mla_with_kvcache",
+    "get_mla_metadata",
+]
 
 
 class FlashMLASchedMeta:
