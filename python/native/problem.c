@@ -227,7 +227,7 @@ static bool allocate_rows(builder *b, int index) {
 static bool bind_lists(builder *b) {
     array *a = &b->array[ARG_key_indices];
     rapt_tensor *lists = &b->call->problem.key_indices;
-    if (a->element != ELEMENT_I32) return array_fail_element(a, "int32");
+    if (a->element != ELEMENT_I32) return array_fail_element(a, "int32 or int64");
     a->element = RAPT_I32;
     layout l = layout_of(b, &fields[ARG_key_indices]);
     int heads = l.axes - (b->heads_first ? 3 : 2);

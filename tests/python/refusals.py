@@ -13,7 +13,9 @@ from samples import E4M3, F32
 FEATURES = {
     "fp32": lambda q, k, o: q.dtype == F32,
     "e4m3fnuz": lambda q, k, o: q.dtype == torch.float8_e4m3fnuz,
-    "fp8_cache": lambda q, k, o: k.dtype != q.dtype,
+    "fp8_cache": lambda q, k, o: k.dtype not in (q.dtype, torch.uint8),
+    "fp8_rows": lambda q, k, o: k.dtype == torch.uint8,
+    "key_indices": lambda q, k, o: "key_indices" in o,
     "token_descale": lambda q, k, o: "k_token_descale" in o,
     "qv": lambda q, k, o: "qv" in o,
     "splits": lambda q, k, o: o.get("splits", 0) > 1,

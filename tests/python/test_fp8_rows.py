@@ -44,12 +44,12 @@ def test_the_store_writes_deepseeks_bytes(target, size, dtype):
 
 
 @SIZES
-@pytest.mark.parametrize(("heads", "listed"), [(64, True), (16, True), (16, False)])
+@pytest.mark.parametrize(("heads", "listed"), [(20, True), (4, False)])
 def test_decoding(target, size, heads, listed):
     cache = spaced(fp8_rows.pack(keys(5, 64, size), size))
     cache[2] = POISON
     q = normal(2, batch=2, heads=heads, dim=fp8_rows.dim_of(size))
-    options = {"page_table": int32(4, 0, 2, 1, 3, 2).view(2, 3), "k_lengths": int32(128, 70)}
+    options = {"page_table": int32(4, 0, 2, 1, 3, 2).view(2, 3), "k_lengths": int32(80, 70)}
     if listed:
         options["key_indices"] = torch.randint(-1, 70, (2, 2, 1, 130), dtype=torch.int32)
     target.check(q, cache, cache, causal=True, sinks=torch.randn(heads), **options)

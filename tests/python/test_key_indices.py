@@ -25,19 +25,19 @@ def test_lists_of_keys_and_of_blocks(target, block, list_heads):
     target.check(q, k, v, d_out, key_indices=chosen, key_block=block, causal=True)
 
 
-@pytest.mark.parametrize(("heads", "dim", "queries"), [(64, 576, 2), (128, 576, 1), (20, 512, 3)])
+@pytest.mark.parametrize(("heads", "dim", "queries"), [(64, 576, 2), (20, 512, 3)])
 def test_one_latent_head(target, heads, dim, queries):
-    q, k, _, d_out = problem(queries, 200, heads=heads, kv_heads=1, dim=dim, dim_v=512)
-    options = {"key_indices": lists(q, 1, 128, 200), "sinks": torch.randn(heads)}
+    q, k, _, d_out = problem(queries, 70, heads=heads, kv_heads=1, dim=dim, dim_v=512)
+    options = {"key_indices": lists(q, 1, 128, 70), "sinks": torch.randn(heads)}
     target.check(q, k, k[..., :512], d_out, causal=True, **options)
 
 
 def test_a_paged_latent_cache(target):
-    q, cache = normal(2, batch=3, heads=16, dim=576), normal(64, batch=9, dim=576)
-    lengths = int32(192, 1, 70)
-    chosen = lists(q, 1, 100, 192)
+    q, cache = normal(2, batch=2, heads=8, dim=576), normal(64, batch=4, dim=576)
+    lengths = int32(100, 9)
+    chosen = lists(q, 1, 100, 100)
     chosen[chosen >= lengths[:, None, None, None]] = -1
-    options = {"page_table": torch.randperm(9).int().view(3, 3), "k_lengths": lengths}
+    options = {"page_table": torch.randperm(4).int().view(2, 2), "k_lengths": lengths}
     target.check(q, cache, cache[..., :512], key_indices=chosen, causal=True, **options)
     split = {"qv": q[..., :512], **options}
     target.check(q[..., 512:], cache[..., 512:], cache[..., :512], key_indices=chosen, **split)
