@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Builds dist/: an sdist, and a wheel that embeds the common kernels for NVIDIA GPUs.
+# Builds dist/: an sdist, and a wheel that embeds the common kernels for the usual GPUs.
 #
-# It needs a C compiler, CMake and no GPU:
+# It needs a C compiler, CMake, make and no GPU:
 #
 #     pip install build abi3audit auditwheel patchelf
 #
@@ -9,17 +9,19 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-architectures=${RAPT_ARCHITECTURES:-sm_80,sm_86,sm_90}
+architectures=${RAPT_ARCHITECTURES:-sm_80,sm_86,sm_90,gfx942}
 largest_wheel=30000000
 work=$PWD/build-release
 
-# The compiler is pinned, since its version decides the kernels' speed. Drivers for CUDA 12 and 13
+# The compilers are pinned, since their versions decide the kernels' speed. Drivers for CUDA 12 and 13
 # both load what NVRTC 12 compiles.
 nvrtc=12.8.93
 [[ -d $work/nvrtc-$nvrtc ]] ||
     python3 -m pip install -q --target "$work/nvrtc-$nvrtc" "nvidia-cuda-nvrtc-cu12==$nvrtc"
 export RAPT_NVRTC=$work/nvrtc-$nvrtc/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
-unset RAPT_KERNELS RAPT_TUNING RAPT_LINE_INFO RAPT_TRAP_STUCK
+make build/tools/clang-20 VENV="$work/venv"
+export RAPT_CLANG=$PWD/build/tools/clang-20/clang
+unset RAPT_HIPRTC RAPT_KERNELS RAPT_TUNING RAPT_LINE_INFO RAPT_TRAP_STUCK
 
 cmake -B "$work/tool"
 cmake --build "$work/tool" --target rapt_cli --parallel "$(nproc)"

@@ -86,7 +86,7 @@ static bool build(PyObject *const *args, place *where, rapt_store_problem *p) {
     }
     if (!array_as_rows(&a[CACHES], false)) return false;
     p->device = device_of(where);
-    p->device_index = where->index;
+    p->device_index = index_of(where);
     if (p->device == RAPT_CPU && !a[FAULTS].object) p->flags = RAPT_CHECK_INDICES;
     bool paged = a[CACHES].axes == 4;
     return measure(a, p) && bind_half(a, false, paged, p) && bind_half(a + 1, true, paged, p) &&

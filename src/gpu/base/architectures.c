@@ -120,6 +120,16 @@ bool rapt_needs_more_registers(const rapt_target *target) {
     return target->device == RAPT_CUDA && sm_number(target) >= 100;
 }
 
+bool rapt_has_wide_matrix(const rapt_target *target) {
+    return strcmp(target->arch, "gfx950") == 0;
+}
+
+rapt_type rapt_matrix_fp8(const rapt_target *target) {
+    if (strcmp(target->arch, "gfx942") == 0) return RAPT_E4M3_FNUZ;
+    bool rdna4 = strncmp(target->arch, "gfx12", strlen("gfx12")) == 0;
+    return rdna4 || rapt_has_wide_matrix(target) ? RAPT_E4M3 : RAPT_ABSENT;
+}
+
 int rapt_builds_for(const rapt_target *card, rapt_build builds[RAPT_MAX_BUILDS]) {
     int count = 0;
     builds[count++] = build_as(card, card->arch, card->arch);

@@ -26,6 +26,13 @@ rapt_status rapt_target_check(const rapt_target *target);
 /* Blackwell's code takes a few more registers than earlier cards' for the same source. */
 bool rapt_needs_more_registers(const rapt_target *target);
 
+/* The type that the portable kernels' fp8 matrix instructions take; RAPT_ABSENT if there are none.
+ */
+rapt_type rapt_matrix_fp8(const rapt_target *target);
+
+/* Whether one of those instructions takes four times the usual k. */
+bool rapt_has_wide_matrix(const rapt_target *target);
+
 /* The builds that a card can run: its own, then its relatives', nearest first. Returns how many. */
 int rapt_builds_for(const rapt_target *card, rapt_build builds[RAPT_MAX_BUILDS]);
 

@@ -60,16 +60,10 @@ RAPT_INLINE rapt_operand rapt_sums_as_fp8(const rapt_sum *pair) {
     return a;
 }
 
-/* The other side of that product, from rapt_load_b_across at 16 k and at the next 16. Each of their
- * 16-bit numbers is two fp8 numbers of one k, and `half` picks the first or the second. */
-RAPT_INLINE rapt_operand rapt_pick_fp8(const rapt_operand *pair, int half) {
-    rapt_operand b;
-    RAPT_EACH (w, RAPT_OPERAND_WORDS) {
-        const uint32_t *from = &pair[2 * w / RAPT_OPERAND_WORDS].word[2 * w % RAPT_OPERAND_WORDS];
-        b.word[w] = 0;
-        RAPT_EACH (e, 4) b.word[w] |= (from[e / 2] >> (16 * (e % 2) + 8 * half) & 0xff) << 8 * e;
-    }
-    return b;
+/* Where column c of those 32 lies in a row of the other side's tile. Runs of four stay together. */
+RAPT_INLINE int rapt_fp8_place(int c) {
+    return c % 16 / RAPT_COLUMN_RUN * 2 * RAPT_COLUMN_RUN + c / 16 * RAPT_COLUMN_RUN +
+           c % RAPT_COLUMN_RUN;
 }
 
 #endif
