@@ -1,5 +1,6 @@
 /* Chooses and launches Blackwell's backward kernels. */
 #include "gpu/families/blackwell/passes.h"
+#include "gpu/families/portable/bias_gradient.h"
 
 enum { PREPARE, BACKWARD, FINISH };
 
@@ -7,6 +8,7 @@ typedef struct backward_config {
     int dim_qk, section_bytes;
     bool counted;
     size_t counter, rows, query_sums; /* in the workspace */
+    rapt_bias_gradient_plan bias_gradient;
 } backward_config;
 
 static int64_t entries_of(const rapt_problem *p) {
@@ -54,7 +56,7 @@ rapt_status rapt_blackwell_choose_backward(const rapt_problem *p, rapt_settings 
     rapt_define_number(v, "DIM_V", "v", dim_v);
     rapt_define_number(v, "STAGES", "_s", stages);
     v->shared_bytes = blackwell_backward_layout_of(c->dim_qk, dim_v, stages).total;
-    return status;
+    return status ? status : rapt_bias_gradient_choose(p, choice, &c->bias_gradient);
 }
 
 /* A section's Q, dO and sums of dQ should stay in L2. */
@@ -96,5 +98,7 @@ rapt_status rapt_blackwell_run_backward(const rapt_choice *choice, const rapt_pr
                                     0, true, &a, sizeof a};
     RAPT_TRY(rapt_gpu_launch(choice->kernels[PREPARE], &each_entry, stream));
     RAPT_TRY(rapt_gpu_launch(choice->kernels[BACKWARD], &persistent, stream));
-    return p->d_q.type ? rapt_gpu_launch(choice->kernels[FINISH], &each_entry, stream) : RAPT_OK;
+    if (p->d_q.type) RAPT_TRY(rapt_gpu_launch(choice->kernels[FINISH], &each_entry, stream));
+    return rapt_bias_gradient_run(choice, &c->bias_gradient, p, &(rapt_tile_map){0}, workspace,
+                                  stream);
 }

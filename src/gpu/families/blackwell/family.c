@@ -1,5 +1,6 @@
 /* The Blackwell family: which problems it takes. */
 #include "gpu/families/blackwell/passes.h"
+#include "gpu/families/portable/bias_gradient.h"
 
 #include <string.h>
 
@@ -7,11 +8,19 @@ static rapt_features takes(const rapt_target *target, rapt_pass pass) {
     if (strcmp(target->arch, "sm_100") != 0 && strcmp(target->arch, "sm_103") != 0) return 0;
     rapt_features both = RAPT_EXTENT_FEATURES | RAPT_HOOK_FEATURES | RAPT_FEATURE(BIAS) |
                          RAPT_FEATURE(SINKS) | RAPT_FEATURE(WIDE_OUT);
-    if (pass == RAPT_BACKWARD) return both | RAPT_FEATURE(D_LSE);
+    if (pass == RAPT_BACKWARD)
+        return both | RAPT_FEATURE(D_LSE) | RAPT_FEATURE(D_BIAS) | RAPT_FEATURE(D_CAPTURED);
     if (pass != RAPT_FORWARD) return 0;
     return both | RAPT_FEATURE(FP8) | RAPT_FEATURE(DESCALE) | RAPT_FEATURE(FAST_ACCUMULATE) |
            RAPT_FEATURE(PAGES) | RAPT_FEATURE(CACHE_INDEX) | RAPT_FEATURE(MAX_LOGIT) |
            RAPT_FEATURE(DETERMINISTIC) | RAPT_FEATURE(INVARIANT);
+}
+
+static const char *backward_refusal(const rapt_problem *p) {
+    if (!p->d_q.type && !p->d_k.type && !p->d_v.type) return "it needs d_q, d_k or d_v";
+    bool too_short = p->queries.offsets && p->batch > 64 && p->batch * 16 > p->len_q;
+    return too_short ? "its workspace pads each sequence to a block, and these are too short"
+                     : rapt_bias_gradient_refusal(p);
 }
 
 static const char *refusal(const rapt_target *target, const rapt_problem *p, rapt_pass pass) {
@@ -23,10 +32,7 @@ static const char *refusal(const rapt_target *target, const rapt_problem *p, rap
     }
     int64_t tiles = rapt_padded_blocks(p, false, 8) + rapt_padded_blocks(p, true, BLACKWELL_TILE);
     if (tiles * p->heads_q > 1 << 30) return "there are too many tiles to number";
-    if (pass == RAPT_BACKWARD && !(p->d_q.type || p->d_k.type || p->d_v.type))
-        return "it needs d_q, d_k or d_v";
-    if (pass == RAPT_BACKWARD && p->queries.offsets && p->batch > 64 && p->batch * 16 > p->len_q)
-        return "its workspace pads each sequence to a block, and these are too short";
+    if (pass == RAPT_BACKWARD && backward_refusal(p)) return backward_refusal(p);
     return rapt_persistent_misfit(p, pass);
 }
 
