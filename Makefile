@@ -20,9 +20,9 @@ export PYTHONPATH := $(CURDIR)/python
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 MAKEFLAGS += --no-print-directory
 
-STEPS := lint-format lint-python lint-tidy test-python test-emulated test-c test-threads \
-         test-kernels test-compilers test-hiprtc test-release test-gpu
-.PHONY: all demo test lint format help clean cmake tools extension test-engines $(STEPS)
+STEPS := lint-format lint-python lint-tidy test-python test-emulated test-blackwell test-c \
+         test-threads test-kernels test-compilers test-hiprtc test-release test-gpu
+.PHONY: all demo test lint format help clean cmake tools extension emulator test-engines $(STEPS)
 .NOTPARALLEL:
 
 all: cmake ## Build the libraries and the rapt program in build/
@@ -159,14 +159,22 @@ emulated_tests = $(foreach name,contract_* features mixes accuracy serving servi
                    serving_drafts serving_prefix serving_sparse serving_store serving_token_descales invariant \
                    workspace key_indices fp8_rows,tests/python/test_$(name).py) \
                  tests/python/test_function_language.py::test_a_read_out_of_bounds_is_clamped_and_reported
+blackwell_tests = $(foreach name,contract_values contract_memory features fp8_tails mixes serving \
+                    invariant,tests/python/test_$(name).py)
 
-test-emulated: extension ## Run the GPU kernels on the emulator, and plant faults in them
+emulator: extension
 	cmake -S . -B build/emulator --log-level=WARNING -DCMAKE_C_COMPILER=$(test_cc) -DRAPT_TESTS=ON
 	cmake --build build/emulator --target rapt_emulator -- -s
+
+test-emulated: emulator ## Run the GPU kernels on the emulator, and plant faults in them
 	rm -f $(emulator_log)
 	RAPT_EMULATOR_LOG=$(emulator_log) build/emulator/emulate $(parallel_pytest) -m 'not gpu' \
 	    tests/emulator $(emulated_tests)
 	$(python) tests/emulator/executed.py $(emulator_log)
+
+test-blackwell: emulator ## Run the contract and the mixes on the emulated B200
+	RAPT_TARGETS=emulated-blackwell build/emulator/emulate $(parallel_pytest) -m 'not gpu' \
+	    -k emulated-blackwell $(blackwell_tests)
 
 test-c: tools ## Run the C tests, the fuzzers and the GPU emulator under ASan and UBSan
 	$(sanitized) -B build/address $(fuzzed)

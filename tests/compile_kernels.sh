@@ -22,6 +22,18 @@ compile "$@" --arch sm_90,gfx942 --match 'prefix*' --batch 2 --page 16 --shared-
 compile "$@" --arch sm_90,gfx942 --match '*fn*' --passes fwd --score-mod 'score + t[q_idx - kv_idx]' \
     --mask-mod 'q_idx >= kv_idx' --captured t:bf16:1k
 
+blackwell() {
+    compile "$@" --kernels family=blackwell --match 'blackwell_*ward*'
+}
+rm -rf build/blackwell-kernels
+blackwell "$@" --arch sm_100 --dim 128 --causal --dump build/blackwell-kernels
+python tests/blackwell_budget.py build/blackwell-kernels
+if [ "${RAPT_SLOW:-}" = 1 ]; then
+    blackwell "$@" --arch sm_100,sm_103 cli/tune/blackwell_checks.tsv
+else
+    blackwell "$@" --arch sm_103 cli/tune/blackwell_checks.tsv --only pages-of-256,softcap:bwd
+fi
+
 # These spill a few words outside their inner loops, so they are held only to unserialised products.
 report=$("$1" compile --jobs "$2" --dump build/full-kernels --arch sm_90 --match 'hopper_forward*' \
     bench/scorecard.tsv --only fp8-d256,bias,dit-72 2>&1)

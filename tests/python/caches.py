@@ -7,16 +7,20 @@ import torch
 
 import oracle
 import rapt
-from targets import EMULATING, TARGETS
+from targets import EMULATING, ON_BLACKWELL, TARGETS
 
 CPU_TARGETS = ["emulated", "emulated-amd"] if EMULATING else ["cpu"]
+if ON_BLACKWELL:
+    CPU_TARGETS = ["emulated-blackwell"]
 
 
 @pytest.fixture(
     params=[*CPU_TARGETS, pytest.param("gpu", marks=pytest.mark.gpu, id="cuda")], name="device"
 )
-def device_or_emulator(request):
+def device_or_emulator(request, monkeypatch):
     """Under `emulate`, the host's arrays go to the GPU kernels that each card chooses."""
+    if TARGETS[request.param].kernels:
+        monkeypatch.setenv("RAPT_KERNELS", TARGETS[request.param].kernels)
     with TARGETS[request.param].active():
         yield TARGETS[request.param].device
 

@@ -110,6 +110,7 @@ def without(factors, *names):
 WIDE_DIMS = ((64, 64), (2, 1), (24, 8), (96, 96), (127, 129), (160, 320))
 ALIGNED_DIMS = (*TRAINING["dims"][:5], (40, 104))
 NOT_BRIEF = ("block_mask", "dropout", "fp32_results", "misaligned", "max_logit")
+NOT_BLACKWELL = ("mask", "block_mask", "dropout", "deterministic", "misaligned")
 SUITES = {
     "training": Suite(TRAINING, TRAINING_FREE),
     # What the Hopper family takes.
@@ -125,6 +126,20 @@ SUITES = {
         TRAINING_FREE
         | {"lengths": ("whole",), "chunk": (False,), "positions": (False,)}
         | {"crowd": ((3, 400), (9, 70), (9, 70), (40, 20))},  # the most sequences, and tokens
+    ),
+    # What the Blackwell family takes, in sequences of a few of its tiles.
+    "blackwell": Suite(
+        TRAINING
+        | {"type": ("bf16", "fp16"), "dims": ((64, 64), (128, 128), (72, 72), (40, 104))}
+        | dict.fromkeys(NOT_BLACKWELL, (False,)),
+        TRAINING_FREE,
+    ),
+    "blackwell-serving": Suite(
+        SERVING
+        | {"type": ("bf16", "fp16", "fp8"), "dims": ((64, 64), (128, 128), (192, 128))}
+        | {"qv": (False,), "drafts": (False,), "mode": (None, "invariant")},
+        SERVING_FREE | {"token_descales": (False,)},
+        serving=True,
     ),
     "serving": Suite(SERVING, SERVING_FREE, serving=True),
     # More choices, all drawn freely. Nearly every mix needs kernels of its own on a GPU.

@@ -103,6 +103,18 @@ def hopper_limits(call, backward):
     }
 
 
+def blackwell_limits(call, backward):
+    q, k, v = call.inputs.values()
+    limits = hopper_limits(call, backward)
+    del limits["invariant fp8 that hides its first keys"]
+    return limits | {
+        "wide heads": q.shape[-1] > (128 if backward else 192) or v.shape[-1] > 128,
+        "a deterministic d_q over many keys": call.options.get("deterministic")
+        and "d_q" in call.gradients
+        and k.shape[-3] > 256,
+    }
+
+
 def decode_limits(call, _):
     return {
         "unaligned k or v": not all(is_aligned(call.inputs[name]) for name in "kv"),
@@ -111,7 +123,12 @@ def decode_limits(call, _):
     }
 
 
-LIMITS = {"brief": brief_limits, "hopper": hopper_limits, "decode": decode_limits}
+LIMITS = {
+    "blackwell": blackwell_limits,
+    "brief": brief_limits,
+    "hopper": hopper_limits,
+    "decode": decode_limits,
+}
 
 
 def predicted(family, arch, call):

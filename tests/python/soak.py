@@ -22,7 +22,13 @@ import rapt
 from mixes import SUITES, Mix
 from targets import TARGETS, PredictedRefusal, compare
 
-DEFAULT_SUITES = {"brief": "brief", "hopper": "aligned", "decode": "aligned"}  # by family
+# By family.
+DEFAULT_SUITES = {
+    "blackwell": "blackwell",
+    "brief": "brief",
+    "hopper": "aligned",
+    "decode": "aligned",
+}
 HANG_SECONDS = 300
 ROUND = 500
 

@@ -20,6 +20,7 @@ from guarded import Call
 
 # With more scores than this, the oracle is faster on the GPU.
 FEW_SCORES = 500_000
+PERSISTENT = ("hopper", "blackwell")
 
 
 class PredictedRefusal(Exception):
@@ -36,6 +37,13 @@ class Target:
     @property
     def kernels(self):
         return self.family and f"family={self.family}"
+
+    @property
+    def arch(self):
+        """One that has the family's lists of features."""
+        return (
+            "sm_100" if self.family == "blackwell" else "gfx942" if self.emulated == 2 else "sm_90"
+        )
 
     @property
     def backward_kernels(self):
@@ -67,7 +75,7 @@ class Target:
         try:
             return call.run(self.device, self.kernels, self.backward_kernels)
         except rapt.UnsupportedError as refusal:
-            reasons = self.family and refusals.predicted(self.family, "sm_90", call)
+            reasons = self.family and refusals.predicted(self.family, self.arch, call)
             if not reasons:
                 raise
             raise PredictedRefusal(f"{self.family} does not take {', '.join(reasons)}") from refusal
@@ -84,9 +92,9 @@ class Target:
         compare(reference, results)
         # An emulated family would only run the same kernels again.
         if not (self.emulated and self.family):
-            # Autograd gives an fp32 output an fp32 d_out, which Hopper's list lacks.
+            # Autograd gives an fp32 output an fp32 d_out, which their lists lack.
             widened = call.gradients and results["out"].dtype != call.inputs["q"].dtype
-            kernels = None if widened and self.family == "hopper" else self.kernels
+            kernels = None if widened and self.family in PERSISTENT else self.kernels
             compare(reference, call.run_with_autograd(self.device, kernels))
         return SimpleNamespace(**results)
 
@@ -101,10 +109,12 @@ TARGETS = {
     for t in (
         Target("cpu", "cpu"),
         Target("gpu", "cuda"),
+        Target("blackwell", "cuda", "blackwell"),
         Target("brief", "cuda", "brief"),
         Target("hopper", "cuda", "hopper"),
         Target("portable", "cuda", "portable"),
         Target("emulated", "cpu", emulated=1),
+        Target("emulated-blackwell", "cpu", "blackwell", emulated=1),
         Target("emulated-brief", "cpu", "brief", emulated=1),
         Target("emulated-hopper", "cpu", "hopper", emulated=1),
         Target("emulated-decode", "cpu", "decode", emulated=1),
@@ -114,12 +124,18 @@ TARGETS = {
 }
 EMULATING = "emulator" in os.environ.get("RAPT_CUDA_DRIVER", "")
 SLOW = os.environ.get("RAPT_SLOW") == "1"
+ON_BLACKWELL = os.environ.get("RAPT_TARGETS") == "emulated-blackwell"
 USUAL = "cpu,gpu,brief,hopper,portable"
 if EMULATING:
-    # Host arrays go to the first card of a kind.
-    os.environ.setdefault("RAPT_EMULATOR_FIRST", "sm_90")
+    # Host arrays go to the first card of a kind, so Blackwell needs a process of its own.
+    os.environ.setdefault("RAPT_EMULATOR_FIRST", "sm_100" if ON_BLACKWELL else "sm_90")
     USUAL = "emulated-brief,emulated-hopper,emulated-decode,emulated-portable,emulated-amd"
-BRIEF_TESTS = "test_(contract_values|contract_memory(?!.*skewed)|features|accuracy|training_mixes)"
+# These families have short lists, and would refuse nearly all of the other tests.
+ONLY_TESTS = {
+    "brief": "test_(contract_values|contract_memory(?!.*skewed)|features|accuracy|training_mixes)",
+    "blackwell": r"test_(contract_(values|memory)|features|accuracy|fp8_tails|\w+_mixes"
+    r"|serving.py::test_(pages|garbage|a_nan|a_bad)|invariant.py(?!.*(fp32|dtype1)))",
+}
 CHOSEN = [TARGETS[name] for name in os.environ.get("RAPT_TARGETS", USUAL).split(",")]
 
 
@@ -135,11 +151,10 @@ def target(request):
 
 
 def pytest_collection_modifyitems(items):
-    """The brief family has a short list, and would refuse nearly all of the other tests."""
-
     def is_wanted(item):
-        target = getattr(getattr(item, "callspec", None), "params", {}).get("target")
-        return getattr(target, "family", None) != "brief" or re.search(BRIEF_TESTS, item.nodeid)
+        params = getattr(getattr(item, "callspec", None), "params", {})
+        target = params.get("target") or TARGETS.get(str(params.get("device")))
+        return re.search(ONLY_TESTS.get(getattr(target, "family", None), ""), item.nodeid)
 
     items[:] = filter(is_wanted, items)
 

@@ -8,6 +8,7 @@ import torch
 import rapt
 from guarded import LAYOUTS, laid_out
 from samples import BF16, F32, INF, NAN, assert_same_bits, constant, int32, normal, problem
+from targets import PERSISTENT
 
 TENSORS = ("q", "k", "v", "d_out", "out", "d_q", "d_k", "d_v")
 
@@ -197,8 +198,8 @@ def test_a_skewed_batch_needs_workspace_for_its_tokens_only(target):
     # Padding each sequence to the longest would take 4 GiB, and to one tile 128 MiB.
     limit = 16 * 4 * x.numel()
     assert rapt.plan_forward(x, x, x, stats=stats, **options).workspace_size < limit
-    # For this very reason, the Hopper family leaves backward over such a batch to another.
-    options["kernels"] = None if target.family == "hopper" else target.backward_kernels
+    # For this very reason, the persistent families leave backward over such a batch to another.
+    options["kernels"] = None if target.family in PERSISTENT else target.backward_kernels
     assert rapt.plan_backward(x, x, x, x, x, stats=stats, **options).workspace_size < limit
 
 

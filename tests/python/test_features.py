@@ -176,7 +176,7 @@ def test_the_support_page_is_current():
 def taken(target, pass_name):
     """By the forced family, or else by any."""
     if target.emulated:
-        arch = {1: "sm_90", 2: "gfx942"}[target.emulated]
+        arch = target.arch
     else:
         arch = "cpu" if target.device == "cpu" else rapt.devices()[-1].arch
     lists = support_table.lists(arch, pass_name)

@@ -48,7 +48,8 @@ def test_training_mixes(target, part):
 
 def test_serving_mixes(target):
     seeds = range(sample(target, MIXES, 60))
-    assert assert_right(target, "serving", seeds) < len(seeds)
+    suite = "blackwell-serving" if target.family == "blackwell" else "serving"
+    assert assert_right(target, suite, seeds) < len(seeds)
 
 
 @pytest.mark.parametrize("suite", ["training-wide", "serving-wide"])

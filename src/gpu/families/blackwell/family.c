@@ -7,17 +7,20 @@
 static rapt_features takes(const rapt_target *target, rapt_pass pass) {
     if (strcmp(target->arch, "sm_100") != 0 && strcmp(target->arch, "sm_103") != 0) return 0;
     rapt_features both = RAPT_EXTENT_FEATURES | RAPT_HOOK_FEATURES | RAPT_FEATURE(BIAS) |
-                         RAPT_FEATURE(SINKS) | RAPT_FEATURE(WIDE_OUT);
+                         RAPT_FEATURE(SINKS) | RAPT_FEATURE(WIDE_OUT) | RAPT_FEATURE(DETERMINISTIC);
     if (pass == RAPT_BACKWARD)
         return both | RAPT_FEATURE(D_LSE) | RAPT_FEATURE(D_BIAS) | RAPT_FEATURE(D_CAPTURED);
     if (pass != RAPT_FORWARD) return 0;
     return both | RAPT_FEATURE(FP8) | RAPT_FEATURE(DESCALE) | RAPT_FEATURE(FAST_ACCUMULATE) |
            RAPT_FEATURE(PAGES) | RAPT_FEATURE(CACHE_INDEX) | RAPT_FEATURE(MAX_LOGIT) |
-           RAPT_FEATURE(DETERMINISTIC) | RAPT_FEATURE(INVARIANT);
+           RAPT_FEATURE(INVARIANT);
 }
 
 static const char *backward_refusal(const rapt_problem *p) {
     if (!p->d_q.type && !p->d_k.type && !p->d_v.type) return "it needs d_q, d_k or d_v";
+    /* Tiles of keys add to dQ in any order, and only a sum of two does not depend on it. */
+    if (p->flags & RAPT_DETERMINISTIC && p->d_q.type && p->len_k > 2 * BLACKWELL_TILE)
+        return "its d_q is deterministic only up to 256 keys";
     bool too_short = p->queries.offsets && p->batch > 64 && p->batch * 16 > p->len_q;
     return too_short ? "its workspace pads each sequence to a block, and these are too short"
                      : rapt_bias_gradient_refusal(p);
