@@ -71,7 +71,7 @@ def brief_limits(call, backward):
         "huge strides": any(max(x.stride()) >= 2**31 for x in (q, k, v)),
         "fp32 gradients": backward and call.grad_dtype == F32,
         "this sum of d_bias": any(others) or (heads and not batch and whole[0] > 1),
-        "a summed d_bias this large": (batch or heads) and grouped_queries > (512 if roomy else 32),
+        "a summed d_bias this large": (batch or heads) and (grouped_queries > 512 or not roomy),
         "deterministic dQ over several tiles of keys": call.options.get("deterministic")
         and "d_q" in call.gradients
         and k.shape[-3] > (64 if roomy and not (batch or heads) else 16),
