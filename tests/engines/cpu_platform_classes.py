@@ -20,7 +20,14 @@ class Platform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config):
         executor = vllm_config.parallel_config.distributed_executor_backend
+        scheduler, cache = vllm_config.scheduler_config, vllm_config.cache_config
+        chunks = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens
+        caches_prefixes = cache.enable_prefix_caching
         super().check_and_update_config(vllm_config)
+        if vllm_config.model_config is not None and vllm_config.model_config.use_mla:
+            # The stock class turns these off, for the sake of its own kernels.
+            scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens = chunks
+            cache.enable_prefix_caching = caches_prefixes
         vllm_config.parallel_config.distributed_executor_backend = executor
         vllm_config.parallel_config.worker_cls = "cpu_worker.Worker"
         vllm_config.compilation_config.custom_ops = ["none"]
@@ -37,3 +44,10 @@ class Platform(CpuPlatform):
         if reasons:
             raise ValueError(f"{selected_backend} is not valid: {reasons}")
         return selected_backend.get_path()
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, mla_selector_config):
+        """As on a GPU, too."""
+        from vllm.config import get_current_vllm_config
+
+        return get_current_vllm_config().attention_config.mla_prefill_backend.get_class()

@@ -153,6 +153,21 @@ def test_windows_softcap_alibi_and_sinks(tmp_path, calls, kind, changes, option)
     assert any(options.get(option) is not None for options in calls)
 
 
+DEEPSEEK = {
+    **{"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 512, "v_head_dim": 32},
+    **{"qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "first_k_dense_replace": 2},
+}
+
+
+def test_latent_attention(tmp_path, calls):
+    folder = saved(tmp_path, "deepseek_v3", **DEEPSEEK)
+    with engine(folder, skip_tokenizer_init=True) as llm:
+        assert tokens_of(generate(llm, TINY_PROMPTS)) == eager_tokens(folder, TINY_PROMPTS)
+    # Decoding over the cache, a prompt's new tokens, and its earlier chunks.
+    kinds = {("page_table" in options, options.get("causal", False)) for options in calls}
+    assert kinds == {(True, True), (False, True), (False, False)}
+
+
 @torch.no_grad()
 def test_an_fp8_cache(smollm, calls):
     """Rounding may change a close choice, so each token need only be nearly the likeliest."""

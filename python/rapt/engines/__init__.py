@@ -13,7 +13,7 @@ def register_vllm() -> None:
     vLLM calls this in every process, whatever back end is chosen. So it names the class without
     importing it, and leaves alone a vLLM that has no such registry.
     """
-    path = f"{__name__}.vllm.RaptBackend"
+    path = f"{__name__}.vllm.ModelsBackend"
     try:
         from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 

@@ -126,8 +126,11 @@ class Layer:
             "v_descale": cache.v_descale,
         }
 
-    def attend(self, q: Tensor, cache: Cache, step: Step, out: Tensor) -> None:
-        rapt.forward(q, cache.k, cache.v, out=out, **self._over_cache(step, step.causal, cache))
+    def attend(
+        self, q: Tensor, cache: Cache, step: Step, out: Tensor, key_indices: Tensor | None = None
+    ) -> None:
+        options = self._over_cache(step, step.causal, cache)
+        rapt.forward(q, cache.k, cache.v, out=out, key_indices=key_indices, **options)
 
     def attend_in_spans(
         self, q: Tensor, cache: Cache, step: Step, out: Tensor, window_cuts_spans: bool

@@ -14,6 +14,7 @@ from ._layer import Cache, Layer, Step
 
 try:
     from vllm import envs
+    from vllm.config import get_current_vllm_config_or_none
     from vllm.distributed.parallel_state import get_dcp_group, get_dcp_world_size_and_rank
     from vllm.platforms import current_platform
     from vllm.v1.attention.backend import (
@@ -36,8 +37,8 @@ def _yes() -> bool:
 
 
 class RaptBackend(AttentionBackend):
-    """What Rapt takes. vLLM refuses the rest by name: MLA, sparse attention, a prefix beside a
-    window, and prefill context parallelism."""
+    """For models without latent attention. vLLM refuses the rest by name: sparse attention, a
+    prefix beside a window, and prefill context parallelism."""
 
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
     supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
@@ -87,6 +88,35 @@ class RaptBackend(AttentionBackend):
         if str(kv_cache_dtype).startswith("fp8") and dtype != torch.float32:
             return None
         return f"Rapt cannot run a {dtype} model over a {kv_cache_dtype} cache"
+
+
+def __getattr__(name: str) -> type[AttentionBackend]:
+    """`ModelsBackend` is the class for the model that vLLM is building. A plugin gets one name, and
+    vLLM wants a class each for plain, latent and sparse attention."""
+    if name != "ModelsBackend":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    model = getattr(get_current_vllm_config_or_none(), "model_config", None)
+    if model is None or not model.use_mla:
+        return RaptBackend
+    from .vllm_latent import RaptLatentBackend, RaptSparseBackend
+
+    is_sparse = getattr(model.hf_text_config, "index_topk", None) is not None
+    return RaptSparseBackend if is_sparse else RaptLatentBackend
+
+
+def step_of(common: Any, **more: Any) -> Step:
+    """From what vLLM tells every back end about a batch."""
+    return Step(
+        query_start_loc=common.query_start_loc,
+        seq_lens=common.seq_lens,
+        block_table=common.block_table_tensor,
+        max_query_len=common.max_query_len,
+        max_seq_len=common.max_seq_len,
+        num_actual_tokens=common.num_actual_tokens,
+        causal=common.causal,
+        slot_mapping=common.slot_mapping,
+        **more,
+    )
 
 
 def _shared_prefix(vllm_config: Any) -> int:
@@ -150,15 +180,8 @@ class RaptBuilder(AttentionMetadataBuilder):
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> Step:
         common = common_attn_metadata
-        return Step(
-            query_start_loc=common.query_start_loc,
-            seq_lens=common.seq_lens,
-            block_table=common.block_table_tensor,
-            max_query_len=common.max_query_len,
-            max_seq_len=common.max_seq_len,
-            num_actual_tokens=common.num_actual_tokens,
-            causal=common.causal,
-            slot_mapping=common.slot_mapping,
+        return step_of(
+            common,
             context_lens=self._context_lens(common),
             shared_prefix=self.shared_prefix,
             **self._spans(common),
