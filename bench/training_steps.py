@@ -10,7 +10,8 @@ of timm's layers. They reach Rapt through `attn_implementation` and `rapt.torch.
 
 The two contenders take turns on the same model, in bursts that end by waiting for the device. A
 figure is the median of the bursts' times on the host's clock, so it includes the host's share.
-Compiling covers each repeated block, as is usual for large models. Without a GPU the sizes shrink.
+Compiling covers each repeated block, as is usual for large models. Without a GPU the sizes shrink,
+and the models run in fp32.
 """
 
 import argparse
@@ -120,7 +121,7 @@ def diffusion_transformer() -> Model:
 MODELS: dict[str, Callable[[], Model]] = {
     "small-llama": lambda: llama(sized(4, 1), sized(1024, 128), sized(8, 1), 4, sized(2048, 16)),
     "decoder": lambda: llama(sized(4, 1), sized(2048, 256), sized(4, 1), 2, sized(8192, 32)),
-    "vit": lambda: classifier("vit_base_patch16_224", depth=sized(12, 1)),
+    "vit": lambda: classifier("vit_base_patch16_224", depth=sized(12, 1), embed_dim=sized(768, 96)),
     "swin": lambda: classifier("swin_tiny_patch4_window7_224", depths=(2, 2, sized(6, 1), 2)),
     "dit": diffusion_transformer,
 }
@@ -144,7 +145,7 @@ def model_contenders(make: Callable[[], Model], compiled: bool) -> list[Contende
             block.compile(dynamic=False, fullgraph=True)
 
     def step() -> None:
-        with torch.autocast(DEVICE, torch.bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=ON_GPU):
             loss = model.loss()
         loss.backward()
         optimizer.step()

@@ -3,30 +3,33 @@
 #include "native.h"
 
 /* The same bits as in rapt/torch/_library.py. */
-enum { NEEDS_GRAD = 1, NEEDS_DISPATCH = 2, NEEDS_AUTOCAST = 4 };
+enum { NEEDS_GRAD = 1, NEEDS_DISPATCH = 2, NEEDS_AUTOCAST = 4, NEEDS_PROFILED = 8 };
 
 /* Lent by rapt/torch/_library.py. `intercepted` is a tuple of functions, of which one returns true
  * when something must see each operator. */
 static struct {
     PyObject *tensor, *parameter, *is_neg, *mark_written;
-    PyObject *grad_enabled, *autocast_enabled, *intercepted, *forward_ad;
+    PyObject *grad_enabled, *autocast_enabled, *intercepted, *forward_ad, *profiler;
 } torch;
 
-static struct { PyObject *requires_grad, *is_meta, *current_level, *dropout, *out; } names;
+static struct {
+    PyObject *requires_grad, *is_meta, *current_level, *is_profiling, *dropout, *out;
+} names;
 
 PyObject *eager_start(PyObject *self, PyObject *args) {
     (void)self;
     static PyObject *kept;
     PyObject *module;
     if (kept) Py_RETURN_NONE;
-    if (!PyArg_ParseTuple(args, "OOOOOOO!O", &module, &torch.tensor, &torch.parameter,
+    if (!PyArg_ParseTuple(args, "OOOOOOO!OO", &module, &torch.tensor, &torch.parameter,
                           &torch.mark_written, &torch.grad_enabled, &torch.autocast_enabled,
-                          &PyTuple_Type, &torch.intercepted, &torch.forward_ad)) {
+                          &PyTuple_Type, &torch.intercepted, &torch.forward_ad, &torch.profiler)) {
         return NULL;
     }
     names.requires_grad = PyUnicode_InternFromString("requires_grad");
     names.is_meta = PyUnicode_InternFromString("is_meta");
     names.current_level = PyUnicode_InternFromString("_current_level");
+    names.is_profiling = PyUnicode_InternFromString("_is_profiler_enabled");
     names.dropout = PyUnicode_InternFromString("dropout");
     names.out = PyUnicode_InternFromString("out");
     torch.is_neg = PyErr_Occurred() ? NULL : PyObject_GetAttrString(torch.tensor, "is_neg");
@@ -53,6 +56,7 @@ static bool in_dual_level(void) {
 
 static int needs_of_modes(void) {
     int needs = in_dual_level() ? NEEDS_DISPATCH : 0;
+    if (truth_of(PyObject_GetAttr(torch.profiler, names.is_profiling))) needs |= NEEDS_PROFILED;
     if (torch_dispatches_plainly()) return needs;
     if (truth_of(PyObject_CallNoArgs(torch.autocast_enabled))) needs |= NEEDS_AUTOCAST;
     for (Py_ssize_t n = PyTuple_Size(torch.intercepted) - 1; n >= 0; n--) {

@@ -29,6 +29,10 @@ static void keep_alignment(plan_key *key, size_t offset, uintptr_t limit) {
     memcpy((char *)&key->problem + offset, &address, sizeof address);
 }
 
+static bool is_moderate(float x) {
+    return x >= 0x1p-20f && x <= 0x1p20f;
+}
+
 static void make_key(const rapt_problem *problem, rapt_pass pass, plan_key *key) {
     memcpy(&key->problem, problem, sizeof *problem);
     key->pass = pass;
@@ -39,6 +43,10 @@ static void make_key(const rapt_problem *problem, rapt_pass pass, plan_key *key)
 #define RAPT_HOST_POINTER(member, ...) keep_alignment(key, offsetof(rapt_problem, member), 1);
 #include "core/fields.def"
     key->problem.dropout_seed = key->problem.dropout_offset = 0;
+    /* A schedule of these must not plan at each step. Only extreme values sway a plan. */
+    bool is_usual = is_moderate(problem->softcap) || problem->softcap == 0.0f;
+    if (is_usual && is_moderate(problem->scale)) key->problem.scale = 1.0f;
+    if (problem->dropout > 0.0f && problem->dropout < 1.0f) key->problem.dropout = 0.5f;
     key->problem.shared_prefix = problem->shared_prefix != 0;
     key->problem.kernels = NULL;
 }

@@ -4,6 +4,7 @@ out = rapt.attention(q, k, v, causal=True)  # (batch, tokens, heads, dim)
 """
 
 import importlib
+import sys
 from types import ModuleType
 
 from rapt._api import (
@@ -42,6 +43,16 @@ __all__ = [
     "scaled_dot_product_attention",
     "store",
 ]
+
+
+def _register_with_pytorch() -> None:
+    """Offer "RAPT" to activate_flash_attention_impl, without importing anything."""
+    registry = sys.modules.get("torch.nn.attention")
+    if register := getattr(registry, "register_flash_attention_impl", None):
+        register("RAPT", register_fn=lambda: __getattr__("torch").enable())
+
+
+_register_with_pytorch()
 
 
 def __getattr__(name: str) -> ModuleType:

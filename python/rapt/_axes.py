@@ -1,7 +1,6 @@
 """Which axes of a call's arrays are independent, so that a framework can shard or map them."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rapt import _native
@@ -15,16 +14,16 @@ def _any_given(options: Mapping[str, Any], *names: str) -> bool:
 
 def splittable(options: Mapping[str, Any]) -> str:
     """The letters of the axes whose parts can be computed alone."""
-    texts = f"{options.get('score_mod')} {options.get('mask_mod')}"
+    text = " ".join([options.get("score_mod") or "", options.get("mask_mod") or ""])
     # A function would be given its part's own numbers as b and h.
-    fixed = set(re.findall(r"\b[bh]\b", texts))
+    fixed = "".join([x if x.isalnum() or x == "_" else " " for x in text]).split()
     if _any_given(options, "q_offsets", "k_offsets", "q_length_sums", "k_length_sums", "k_new"):
-        fixed.add(BATCH)
+        fixed.append(BATCH)
     return "".join(letter for letter in (BATCH, HEADS) if letter not in fixed)
 
 
 def letters(name: str, ndim: int, options: Mapping[str, Any]) -> str:
-    """A letter for each axis of an argument. An axis of size 1 may be one that broadcasts."""
+    """A letter for each axis of an argument."""
     axes, has_rows = _native.axes[name]
     if has_rows and not options.get("heads_first"):
         axes = axes[0] + axes[2] + axes[1] + axes[3:]
@@ -34,3 +33,8 @@ def letters(name: str, ndim: int, options: Mapping[str, Any]) -> str:
     kept = splittable(options)
     axes = "".join(letter if letter in kept else WHOLE for letter in axes).rjust(ndim, WHOLE)
     return axes[len(axes) - ndim :]
+
+
+def varying(letters: str, shape: Sequence[int]) -> str:
+    """An axis of size 1 is whole: the parts share it."""
+    return "".join(WHOLE if size == 1 else x for x, size in zip(letters, shape, strict=True))

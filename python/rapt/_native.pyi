@@ -50,6 +50,7 @@ def use_torch(
     autocast_enabled: Callable[[], bool],
     intercepted: tuple[Callable[[], object], ...],
     forward_ad: ModuleType,
+    profiler: ModuleType,
     /,
 ) -> None: ...
 def device_count(device: int, /) -> int: ...

@@ -1,11 +1,12 @@
 """The public functions on NumPy arrays. rapt/torch/_calls.py has the same names for tensors."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from rapt import _buffers, _functions, _native
+from rapt import _batches, _buffers, _functions, _native
 from rapt._types import Array, Named
 
 
@@ -54,6 +55,8 @@ def backward(q: Array, k: Array, v: Array, requests: Named, options: Named, dtyp
 
 
 def attention(q: Array, k: Array, v: Array, extras: tuple[str, ...], options: Named) -> Any:
+    if q.ndim > 4:
+        return _batches.attention(sys.modules[__name__], q, k, v, extras, options)
     names = ("out", *extras)
     results = forward(q, k, v, dict.fromkeys(names, True), options)
     return tuple(results[name] for name in names) if extras else results["out"]
@@ -73,6 +76,10 @@ def merge(outs: Array, lses: Array, out: Array, lse: Array, dtype: Any) -> tuple
 
 def expand(array: Array, shape: tuple[int, ...]) -> Array:
     return np.broadcast_to(array, shape)
+
+
+def permute(array: Array, order: list[int]) -> Array:
+    return array.transpose(order)
 
 
 def in_order_of(query: Array, out: Array) -> Array:

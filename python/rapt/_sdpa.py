@@ -1,6 +1,5 @@
-"""Turns the arguments of PyTorch's scaled_dot_product_attention into Rapt's, with four axes."""
+"""Turns the arguments of PyTorch's scaled_dot_product_attention into Rapt's."""
 
-import math
 from typing import Any
 
 from rapt._buffers import check_axes
@@ -34,12 +33,6 @@ def _repeat_heads(calls: Any, array: Array, heads: int) -> Array:
     return repeated.reshape(*batch, heads, tokens, dim)
 
 
-def _fold(calls: Any, array: Array, batch: tuple[int, ...]) -> Array:
-    """Join the batch axes into one."""
-    rest = array.shape[-3:]
-    return calls.expand(array, (*batch, *rest)).reshape(math.prod(batch), *rest)
-
-
 def _head_counts(q: Array, k: Array, v: Array, grouped: bool) -> tuple[int, int]:
     heads, keys, values = (x.shape[-3] for x in (q, k, v))
     if not grouped:
@@ -51,11 +44,13 @@ def _head_counts(q: Array, k: Array, v: Array, grouped: bool) -> tuple[int, int]
     return heads, keys if keys == values else heads
 
 
-def _attend_folded(
+def _attend_broadcast(
     calls: Any, q: Array, k: Array, v: Array, options: Named, grouped: bool
 ) -> Array:
     for name, array in (("query", q), ("key", k), ("value", v)):
         check_axes(name, array)
+        if getattr(array, "is_nested", False):
+            raise ValueError(f"{name} is nested, so all three need 4 axes, and no axis broadcasts")
         if array.ndim < 2:
             raise ValueError(f"{name} has shape {tuple(array.shape)}; it needs at least 2 axes")
     result_axes = max(q.ndim, k.ndim, v.ndim)
@@ -65,14 +60,11 @@ def _attend_folded(
     batch = _broadcast([tuple(x.shape[:-3]) for x in (q, k, v)])
     shape = (*batch, heads, q.shape[-2], v.shape[-1])[axes - result_axes :]
 
-    q = _fold(calls, _repeat_heads(calls, q, heads), batch)
-    k, v = (_fold(calls, _repeat_heads(calls, x, kv_heads), batch) for x in (k, v))
-    for name in ("mask", "bias"):
-        mask = options.get(name)
-        if mask is not None and axes > 4 and 3 < mask.ndim <= axes:
-            shared = all(size == 1 for size in mask.shape[:-3])
-            options[name] = mask.reshape(mask.shape[-3:]) if shared else _fold(calls, mask, batch)
-    return calls.attention(q, k, v, (), options).reshape(shape)
+    def spread(x: Array, count: int) -> Array:
+        return calls.expand(_repeat_heads(calls, x, count), (*batch, count, *x.shape[-2:]))
+
+    out = calls.attention(spread(q, heads), spread(k, kv_heads), spread(v, kv_heads), (), options)
+    return out.reshape(shape)
 
 
 def _causal_align(bias: Any, q: Array, k: Array, is_causal: bool) -> str:
@@ -122,4 +114,4 @@ def attend(
         and (grouped or q[1] == k[1])
     ):
         return calls.attention(query, key, value, (), options)
-    return _attend_folded(calls, query, key, value, options, grouped)
+    return _attend_broadcast(calls, query, key, value, options, grouped)

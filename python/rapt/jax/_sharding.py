@@ -23,14 +23,8 @@ Split = dict[str, tuple[str, ...]]
 
 
 def _letters(call: Pass, names: Sequence[str], shapes: Sequence[Shape]) -> list[str]:
-    """An axis of size 1 is whole: the devices share it."""
-    return [
-        "".join(
-            _axes.WHOLE if size == 1 else letter
-            for letter, size in zip(call.letters(name, len(shape)), shape, strict=True)
-        )
-        for name, shape in zip(names, shapes, strict=True)
-    ]
+    pairs = zip(names, shapes, strict=True)
+    return [_axes.varying(call.letters(name, len(shape)), shape) for name, shape in pairs]
 
 
 class _Layout:

@@ -6,13 +6,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_batchedtensor
+from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 from torch.utils._pytree import tree_map_only
 
 from rapt import _buffers, _native
 from rapt._types import Named
 from rapt.torch import _derivatives, _operators, _schema, _tangent_operators
-from rapt.torch._library import DISPATCH, needs_of, run_backward, run_forward, with_fast_rows
+from rapt.torch._library import (
+    DISPATCH,
+    backward_options,
+    needs_of,
+    run_backward,
+    run_forward,
+    with_fast_rows,
+)
 
 _GRADIENT_OF = {name.removeprefix("d_"): name for name in _buffers.GRADIENTS}
 _INPUTS = ("q", "k", "v", *_schema.FORWARD_ARGUMENTS)
@@ -47,9 +54,8 @@ def _remember(ctx: Any, inputs: Named, settings: Named, results: Named) -> Named
     return saved
 
 
-def _gradients(ctx: Any, needed: list[str], incoming: Any) -> Named:
-    """Return the gradients of the named inputs, by the inputs' names."""
-    saved = ctx.saved_tensors  # a checkpoint gives them only once
+def _gradients(ctx: Any, saved: Any, needed: list[str], incoming: Any) -> Named:
+    """Return the named inputs' gradients. A checkpoint gives the saved tensors only once."""
     return _derivatives.for_each_seed(lambda own: _one_backward(ctx, saved, needed, own), incoming)
 
 
@@ -100,11 +106,12 @@ class _Call:
 
 
 def _function_backward(ctx: Any, *incoming: Any) -> Any:
-    gradients = _gradients(ctx, list(compress(ctx.names, ctx.needs_input_grad[1:])), incoming)
+    needed = list(compress(ctx.names, ctx.needs_input_grad[1:]))
+    gradients = _gradients(ctx, ctx.saved_tensors, needed, incoming)
     return None, *map(gradients.get, ctx.names)
 
 
-class Attention(torch.autograd.Function):
+class RaptAttention(torch.autograd.Function):
     """For plain tensors. A separate setup_context would cost more than the rest of the call."""
 
     backward = staticmethod(_function_backward)
@@ -118,7 +125,51 @@ class Attention(torch.autograd.Function):
         return outputs
 
 
-class TransformedAttention(torch.autograd.Function):
+class RaptPlainAttention(torch.autograd.Function):
+    """The commonest call, in the least Python: q, k and v are the only tensors, `out` the only
+    result. Whatever is unusual about its backward goes the general way."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: Named) -> Any:
+        results: Named = {"out": True, "stats": True}
+        _native.run(False, q, k, v, results, options)
+        ctx.save_for_backward(q, k, v, results["out"], results["stats"])
+        ctx.settings = options
+        return results["out"]
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Any:
+        saved = q, k, v, out, stats = ctx.saved_tensors
+        wanted = ctx.needs_input_grad
+        own = {"d_out": d_out, "out": out, "stats": stats}
+        if (
+            torch.is_grad_enabled()
+            or _native.needs(q, k, v, own)
+            or is_legacy_batchedtensor(d_out)
+            or k.itemsize == 1
+        ):
+            ctx.saved_names, ctx.result_names = ("q", "k", "v", "out", "stats"), ("out",)
+            found = _gradients(ctx, saved, list(compress("qkv", wanted)), (d_out,))
+            return *map(found.get, "qkv"), None
+        own["d_out"] = with_fast_rows(d_out)
+        own["d_q"], own["d_k"], own["d_v"] = wanted[0] or None, wanted[1] or None, wanted[2] or None
+        _native.run(True, q, k, v, own, backward_options(ctx.settings))
+        return own["d_q"], own["d_k"], own["d_v"], None
+
+
+# Function.apply itself only looks for torch.func, which the caller has ruled out.
+attend_plainly = super(torch.autograd.Function, RaptPlainAttention).apply
+
+
+def is_plain(options: Named) -> bool:
+    """Whether the options are values that cannot change before backward."""
+    for x in options.values():
+        if type(x) not in _CONSTANTS and not (type(x) is tuple and {*map(type, x)} <= _CONSTANTS):
+            return False
+    return True
+
+
+class RaptTransformedAttention(torch.autograd.Function):
     """For torch.func and forward mode, which cannot use an operator's gradient.
 
     Given t_q, t_k and t_v, forward makes the tangents in the same pass, and jvp hands them on.
@@ -173,7 +224,7 @@ def apply(
         if type(value) in _CONSTANTS or name == "faults":
             settings[name] = value
         elif isinstance(value, Tensor) and (
-            name in _schema.TENSORS or value.requires_grad or function is not Attention
+            name in _schema.TENSORS or value.requires_grad or function is not RaptAttention
         ):
             inputs[name] = value
         else:
@@ -200,7 +251,7 @@ def _operator_backward(ctx: Any, incoming: Any) -> Any:
     needs = ctx.needs_input_grad
     *own, extra = needs if isinstance(needs[-1], list) else (*needs, [])
     needed = [*compress(_INPUTS, own), *compress(ctx.extra_names, extra)]
-    gradients = _gradients(ctx, needed, incoming)
+    gradients = _gradients(ctx, ctx.saved_tensors, needed, incoming)
 
     def laid_out(names: Any, needs: Any) -> list[Tensor | None]:
         return [gradients[name] if need else None for name, need in zip(names, needs, strict=False)]
@@ -224,7 +275,7 @@ def _merge_backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor, Ten
     return (shares[..., None] * d_out).to(outs.dtype), d_lses
 
 
-class TransformedMerge(torch.autograd.Function):
+class RaptTransformedMerge(torch.autograd.Function):
     """For torch.func."""
 
     generate_vmap_rule = True

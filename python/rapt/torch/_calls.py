@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from rapt import _buffers, _functions, _native
+import rapt
+from rapt import _batches, _buffers, _functions, _native
 from rapt._types import Named
-from rapt.torch import _autograd, _derivatives, _operators, _vmap
+from rapt.torch import _autograd, _derivatives, _flops, _jagged, _operators, _vmap
 from rapt.torch._derivatives import is_transformed
 from rapt.torch._library import (
     AUTOCAST,
     DISPATCH,
     GRAD,
+    PROFILED,
     autocast,
     backward_options,
     library,
@@ -39,10 +41,12 @@ __all__ = [
     "library",
     "mask_options",
     "merge",
+    "permute",
     "stack",
 ]
 
 _vmap.register()
+_flops.register()
 
 
 def stack(parts: Sequence[Tensor]) -> Tensor:
@@ -53,6 +57,10 @@ def expand(array: Tensor, shape: tuple[int, ...]) -> Tensor:
     return array.expand(shape)
 
 
+def permute(array: Tensor, order: list[int]) -> Tensor:
+    return array.permute(order)
+
+
 def mask_options(mask: Any) -> Named:
     _buffers.check_axes("attn_mask", mask)
     return {"mask" if mask.dtype == torch.bool else "bias": mask}
@@ -60,7 +68,9 @@ def mask_options(mask: Any) -> Named:
 
 def in_order_of(query: Tensor, out: Tensor) -> Tensor:
     """Store `out` in query's order of axes. It is already so unless the batch lies further in."""
-    if query.is_contiguous() or query.ndim != 4 or out.shape[:-1] != query.shape[:-1]:
+    if query.is_nested or query.is_contiguous() or query.ndim != 4:
+        return out
+    if out.shape[:-1] != query.shape[:-1]:
         return out
     batch, heads, tokens, _ = query.stride()
     if not (0 < batch < heads or 0 < batch < tokens):
@@ -101,7 +111,7 @@ def _through_operator(
         fuses = {*extras} <= {"lse", "faults"}
         if fuses and (tangents := _derivatives.fusable_tangents(q, k, v)):
             extras, options = (*extras, "t_out", "t_lse"), options | tangents
-        results = _autograd.apply(_autograd.TransformedAttention, q, k, v, extras, options)
+        results = _autograd.apply(_autograd.RaptTransformedAttention, q, k, v, extras, options)
     else:
         results = _operators.call_forward(q, k, v, extras, options)
     _report_faults(results, options)
@@ -109,12 +119,16 @@ def _through_operator(
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, extras: tuple[str, ...], options: Named) -> Any:
+    if q.ndim > 4:
+        return _batches.attention(rapt.torch._calls, q, k, v, extras, options)  # type: ignore[attr-defined]
     if extras or is_dynamo_compiling():
         needs = needs_of(q, k, v, options)
     else:
         needs = _native.attend(q, k, v, options)
         if type(needs) is not int:
             return needs
+    if needs & DISPATCH and (_jagged.is_jagged(q) or _jagged.is_jagged(k)):
+        return _jagged.attention(attention, q, k, v, extras, options)
     if needs & AUTOCAST:
         q, k, v = autocast(q, k, v, options)
     options = _buffers.seeded(library, q, options)
@@ -126,7 +140,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, extras: tuple[str, ...], options:
     if needs & DISPATCH:
         results = _through_operator(q, k, v, kept, options)
     elif needs & GRAD:
-        results = _autograd.apply(_autograd.Attention, q, k, v, kept, options)
+        if not (kept or needs & PROFILED) and _autograd.is_plain(options):
+            return _autograd.attend_plainly(q, k, v, options)
+        results = _autograd.apply(_autograd.RaptAttention, q, k, v, kept, options)
     else:
         results = run_forward(q, k, v, dict.fromkeys(("out", *extras), True), options)
     if extras:
@@ -219,7 +235,7 @@ def merge(outs: Tensor, lses: Tensor, out: Any, lse: Any, dtype: Any) -> tuple[T
     needs = needs_of(outs, lses, lses, {"out": out, "lse": lse})
     if out is None and lse is None and needs & (GRAD | DISPATCH):
         if _needs_function(outs, lses):
-            out, lse = _autograd.TransformedMerge.apply(outs, lses, dtype)
+            out, lse = _autograd.RaptTransformedMerge.apply(outs, lses, dtype)
         else:
             out, lse = _operators.merge(outs, lses, out_dtype=dtype)
         return out, lse

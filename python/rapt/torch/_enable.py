@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nested._internal import ops
 
-from rapt.torch import _compiler, _stand_in
+from rapt.torch import _compiler, _flash, _stand_in
 from rapt.torch._stand_in import OPERATOR
 from rapt.torch._switch import follow_checkpoints, state
 
@@ -32,6 +33,26 @@ def _transformed_kernel(onward: Any, keys: Any, *arguments: Any, **keywords: Any
     return onward.call_boxed(keys, *arguments, **keywords) if out is None else out
 
 
+jagged_operators: Any = ops
+_stock_jagged = jagged_operators.jagged_scaled_dot_product_attention
+
+
+def _jagged_kernel(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **rest: Any,
+) -> Any:
+    """Jagged tensors take the call in Python, so it never comes to the dispatcher."""
+    on, arguments = state.is_on(), (query, key, value, attn_mask, dropout_p, is_causal)
+    _compiler.record(on)
+    out = _stand_in.attend(*arguments, **rest) if on else None
+    return _stock_jagged(*arguments, **rest) if out is None else out
+
+
 class _Installation:
     """Everything that `enable` changes in PyTorch."""
 
@@ -48,6 +69,8 @@ class _Installation:
             self.registry.impl(OPERATOR, _kernel, key)
         kernel = partial(_transformed_kernel, torch.library.get_kernel(OPERATOR, _TRANSFORMS))
         self.registry.impl(OPERATOR, kernel, _TRANSFORMS, with_keyset=True)
+        _flash.install(self.registry)
+        jagged_operators.jagged_scaled_dot_product_attention = _jagged_kernel
         OPERATOR._dispatch_cache.clear()  # where tracing remembers the kernel for each key
         _compiler.forget_unguarded_graphs()
 
@@ -68,6 +91,7 @@ class _Installation:
         if self.registry is not None and not needed:
             self.registry._destroy()
             self.registry = None
+            jagged_operators.jagged_scaled_dot_product_attention = _stock_jagged
             OPERATOR._dispatch_cache.clear()
 
 
@@ -102,6 +126,10 @@ class Switch:
             state.leave(self._change)
             _installation.follow_state()
 
+    def remove(self) -> None:
+        """Undo the change. PyTorch's registry of flash attention calls this."""
+        self.__exit__(None, None, None)
+
 
 def enable() -> Switch:
     """Run F.scaled_dot_product_attention and nn.MultiheadAttention on Rapt, in every thread.
@@ -117,5 +145,13 @@ def disable() -> Switch:
 
 
 _compiler.never_compile(
-    _kernel, _transformed_kernel, is_enabled, enable, disable, Switch.__enter__, Switch.__exit__
+    _kernel,
+    _transformed_kernel,
+    _jagged_kernel,
+    _flash.kernel,
+    is_enabled,
+    enable,
+    disable,
+    Switch.__enter__,
+    Switch.__exit__,
 )

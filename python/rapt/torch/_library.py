@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
 
 from rapt import _buffers, _native
@@ -14,7 +14,7 @@ if not hasattr(Tensor, "__dlpack_c_exchange_api__") or torch.__version__ < "2.11
     raise ImportError(f"Rapt needs PyTorch 2.11 or later, not {torch.__version__}")
 
 # The bits of _native.needs, as in python/native/eager.c.
-GRAD, DISPATCH, AUTOCAST = 1, 2, 4
+GRAD, DISPATCH, AUTOCAST, PROFILED = 1, 2, 4, 8
 
 # Autograd must learn of a write that PyTorch did not make, or it would trust a stale saved tensor.
 mark_written = torch._C._increment_version
@@ -32,6 +32,7 @@ _native.use_torch(
         getattr(torch._C, "_is_tracing", bool),  # TorchScript is being removed
     ),
     forward_ad,
+    profiler,
 )
 
 
@@ -73,9 +74,16 @@ def backward_options(options: Named) -> Named:
 _ROWS = frozenset(("out", "lse", "stats", "d_q", "d_k", "d_v"))
 
 
+def _run(backward: bool, *arguments: Any) -> tuple[str, ...]:
+    if not profiler._is_profiler_enabled:
+        return _native.run(backward, *arguments)
+    with profiler.record_function("rapt::backward" if backward else "rapt::forward"):
+        return _native.run(backward, *arguments)
+
+
 def run_forward(q: Tensor, k: Tensor, v: Tensor, requests: Named, options: Named) -> Named:
     results = _buffers.for_forward(library, q, k, v, requests, options, _ROWS)
-    results["kernels"] = _native.run(False, q, k, v, results, options)
+    results["kernels"] = _run(False, q, k, v, results, options)
     return results
 
 
@@ -84,7 +92,7 @@ def run_backward(
 ) -> Named:
     left = _ROWS if dtype is None else ()
     results = _buffers.for_backward(library, q, k, v, requests, options, dtype, left)
-    results["kernels"] = _native.run(True, q, k, v, results, backward_options(options))
+    results["kernels"] = _run(True, q, k, v, results, backward_options(options))
     return results
 
 

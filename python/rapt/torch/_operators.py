@@ -55,6 +55,10 @@ def forward_results(settings: Named) -> list[str]:
     return ["out", "stats", *_schema.words(settings, "results", EXTRAS)]
 
 
+def backward_results(settings: Named) -> list[str]:
+    return _schema.words(settings, "results", GRADIENTS)
+
+
 def requests_of(q: Tensor, names: list[str], options: Named) -> Named:
     """An operator changes no argument, so it reports faults in a word of its own."""
     if "faults" in names:
@@ -98,7 +102,7 @@ def _backward(real: bool, *tensors: Any, **settings: Any) -> list[Tensor]:
     count = len(BACKWARD_INPUTS)
     q, k, v = tensors[count : count + 3]
     options = options_of(real, tensors[count + 3 :], settings)
-    names = _schema.words(settings, "results", GRADIENTS)
+    names = backward_results(settings)
     requests = dict(zip(BACKWARD_INPUTS, tensors, strict=False)) | requests_of(q, names, options)
     if real:
         requests["d_out"] = with_fast_rows(requests["d_out"])
@@ -152,7 +156,14 @@ for _operator in (attention, attention_append):
         registry.impl(_operator, partial(_autocast, _operator), _key)
 
 
+def is_dtensor(x: Any) -> bool:
+    return type(x).__name__ == "DTensor"
+
+
 def arguments_of(q: Tensor, names: list[str], options: Named, own: tuple[str, ...]) -> Named:
+    if is_dtensor(q):
+        from rapt.torch import dtensor  # noqa: F401  # its rules take seconds to import
+
     read = {name: x for name, x in options.items() if name != "faults"}
     arguments = _schema.to_operator(read, own, q.device)
     if options.get("faults") is not None:

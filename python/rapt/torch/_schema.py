@@ -84,12 +84,11 @@ def _number(value: Any) -> Any:
 
 
 def _is_symbolic(value: Any) -> bool:
-    """The compiler shows a symbolic number as an int."""
+    """The compiler shows a symbolic number as an int or a float."""
     if not is_dynamo_compiling():
         return isinstance(value, torch.SymInt)
-    return isinstance(value, int) and not torch.fx.experimental.symbolic_shapes.has_static_value(
-        value
-    )
+    is_static = torch.fx.experimental.symbolic_shapes.has_static_value
+    return isinstance(value, (int, float)) and not is_static(value)
 
 
 def _split(options: Named, device: torch.device) -> Named:
@@ -133,6 +132,9 @@ def to_operator(options: Named, own: tuple[str, ...], device: torch.device) -> N
             (keywords if name in own else extra)[name] = value
         elif name in TENSORS:
             raise TypeError(f"{name} must be a PyTorch tensor, not {type(value).__name__}")
+        elif KINDS.get(name) == "float" and is_dynamo_compiling() and _is_symbolic(value):
+            # A float argument would fix its value; arithmetic on a tensor does not.
+            extra[name] = torch.ones((), dtype=torch.float64, device="cpu") * value
         elif name in _KEYWORDS:
             keywords[name] = value
         elif KINDS[name] == "int" and _is_symbolic(value):  # text would fix its value
@@ -187,3 +189,11 @@ def from_operator(positional: Sequence[Any], keywords: Named) -> Named:
                 raise ValueError(f"{name} is given twice")
             options[name] = (options.pop(first, None), options.pop(second, None))
     return options
+
+
+def named(operator: Any, positional: Sequence[Any], keywords: Named) -> tuple[Named, Named]:
+    """Return an operator's own tensors by name, which end with v, and the options."""
+    names = [argument.name for argument in operator._schema.arguments]
+    count = names.index("v") + 1
+    own = dict(zip(names[:count], positional, strict=False))
+    return own, from_operator(positional[count:], keywords)

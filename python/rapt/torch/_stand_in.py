@@ -5,6 +5,7 @@ a program may overwrite before backward.
 """
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.attention import SDPBackend
 
 from rapt import _native, _sdpa
-from rapt.torch import _calls, _derivatives
+from rapt.torch import _calls, _derivatives, _jagged, _operators
 
 OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 _CHOICE = torch.ops.aten._fused_sdp_choice.default
@@ -56,13 +57,10 @@ def _has_derivatives(mask: Tensor | None, dropout: float) -> bool:
 
 def _takes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
     """What can be told beforehand. While a graph is traced, no later refusal can be caught."""
-    if not (type(query) in _PLAIN and type(key) in _PLAIN and type(value) in _PLAIN):
-        return False
     if query.dtype not in _TYPES or not (query.numel() and value.numel()):
         return False
     if mask is not None and (
-        type(mask) not in _PLAIN
-        or (mask.dtype != torch.bool and mask.dtype not in _TYPES)
+        (mask.dtype != torch.bool and mask.dtype not in _TYPES)
         or mask.ndim > max(query.ndim, key.ndim)
         or mask.is_cuda != query.is_cuda
     ):
@@ -93,6 +91,23 @@ def _copy_of(x: Tensor) -> Tensor:
     return x[tuple(slice(None if step else 1) for step in x.stride())].clone().expand(x.shape)
 
 
+def _splits_tokens(x: Any) -> bool:
+    """As PyTorch's context parallelism does, which needs PyTorch's own operators."""
+    return any(getattr(placement, "dim", -1) >= x.ndim - 2 for placement in x.placements)
+
+
+def _attend_wrapped(q: Any, k: Any, v: Any, mask: Any, *others: Any) -> Tensor | None:
+    """Jagged tensors and DTensors. Any other subclass has rules of its own."""
+    given = (q, k, v) if mask is None else (q, k, v, mask)
+    is_sharded = all(map(_operators.is_dtensor, given)) and not any(map(_splits_tokens, (q, k, v)))
+    if not (is_sharded or all(map(_jagged.is_jagged, given))) or not _fused_kernels_allowed():
+        return None
+    try:
+        return _sdpa.attend(_calls, q, k, v, mask, *others) if _takes(q, k, v, mask) else None
+    except (_native.UnsupportedError, TypeError, ValueError):
+        return None
+
+
 def attend(
     query: Tensor,
     key: Tensor,
@@ -105,9 +120,11 @@ def attend(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     """Return the output, or None if the call is PyTorch's to run or to refuse."""
-    if not _takes(query, key, value, mask):
-        return None
     if _derivatives.is_transformed() and not _has_derivatives(mask, dropout):
+        return None
+    if not {type(query), type(key), type(value), Tensor if mask is None else type(mask)} <= _PLAIN:
+        return _attend_wrapped(query, key, value, mask, dropout, causal, scale, enable_gqa)
+    if not _takes(query, key, value, mask):
         return None
     learns = query.requires_grad or key.requires_grad or value.requires_grad
     learns = (learns or (mask is not None and mask.requires_grad)) and torch.is_grad_enabled()

@@ -21,6 +21,10 @@ FORWARD_INPUTS = (*TANGENTS, "q", "k", "v")
 BACKWARD_INPUTS = ("d_out", "d_lse", *RESULTS, *FORWARD_INPUTS)
 
 
+def forward_results(settings: Named) -> list[str]:
+    return [*RESULTS, *_schema.words(settings, "results", ("lse", "faults"))]
+
+
 def _forward_buffers(q: Tensor, k: Tensor, v: Tensor, requests: Named, options: Named) -> Named:
     asked = {name: x for name, x in requests.items() if name not in ("t_out", "t_lse")}
     buffers = _buffers.for_forward(library, q, k, v, asked, options)
@@ -36,10 +40,11 @@ def _run(real: bool, which: int, *tensors: Any, **settings: Any) -> list[Tensor]
     forward = which == _FORWARD_TANGENT
     inputs = FORWARD_INPUTS if forward else BACKWARD_INPUTS
     options = _operators.options_of(real, tensors[len(inputs) :], settings)
-    names = _schema.words(
-        settings, "results", ("lse", "faults") if forward else (*GRADIENTS, "faults")
+    names = (
+        forward_results(settings)
+        if forward
+        else _schema.words(settings, "results", (*GRADIENTS, "faults"))
     )
-    names = [*RESULTS, *names] if forward else names
     given = dict(zip(inputs, tensors, strict=False))
     q, k, v = given.pop("q"), given.pop("k"), given.pop("v")
     requests = given | _operators.requests_of(q, names, options)

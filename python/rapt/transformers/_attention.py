@@ -15,6 +15,8 @@ from ._mask import LazyMask, Options
 from ._models import current
 from ._weights import with_weights
 
+Sizes = tuple[int, int, int]  # the batch, the queries and the keys
+
 # Keywords that change the result and that Rapt has no path for. Layers also forward keywords that
 # mean nothing to attention, so other unknown ones must be let through.
 _REFUSED = {
@@ -47,18 +49,16 @@ def _stated_band(is_causal: bool | None, window: int | tuple[int, int] | None) -
     return {"causal": causal, "window": sides}
 
 
-def _mask_options(
-    mask: Tensor, q: Tensor, k: Tensor, need_dense: bool, has_offsets: bool
-) -> Options:
+def _mask_options(mask: Tensor, sizes: Sizes, need_dense: bool, has_offsets: bool) -> Options:
     """With offsets, a function's indices would count from each sequence, and not from the row."""
     if isinstance(mask, LazyMask):
-        fits = mask.shape == (q.shape[0], 1, q.shape[1], k.shape[1])
+        fits = mask.sizes == (sizes[0], 1, *sizes[1:])
         unpackable = need_dense and "q_offsets" in mask.options
         unpackable |= has_offsets and "mask_mod" in mask.options
         if mask.built is None and fits and not unpackable:
             return dict(mask.options)
         mask = mask.dense()
-    return {"mask" if mask.dtype == torch.bool else "bias": mask[..., : k.shape[1]]}
+    return {"mask" if mask.dtype == torch.bool else "bias": mask[..., : sizes[2]]}
 
 
 def _selected_keys(indices: Tensor, keys: int) -> Tensor:
@@ -68,7 +68,7 @@ def _selected_keys(indices: Tensor, keys: int) -> Tensor:
 
 
 def _offsets_apply(
-    offsets: Tensor, documents: Documents | None, module: Any, mask: Any, q: Tensor, k: Tensor
+    offsets: Tensor, documents: Documents | None, module: Any, mask: Any, sizes: Sizes
 ) -> bool:
     """A model's cu_seq_lens_q also reaches its other towers and its cross-attention."""
     if documents is None or offsets is not documents.offsets:
@@ -76,7 +76,7 @@ def _offsets_apply(
     if isinstance(mask, LazyMask) and mask.has_documents:
         return False
     config = getattr(module, "config", None)
-    if q.shape[1] != k.shape[1] or not documents.cover(config, *q.shape[:2]):
+    if sizes[1] != sizes[2] or not documents.cover(config, *sizes[:2]):
         return False
     if not documents.kept_apart:  # a compiled checkpoint allows no needless write
         documents.kept_apart = True
@@ -84,18 +84,25 @@ def _offsets_apply(
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, wants_weights: bool
+    query: Tensor, key: Tensor, value: Tensor, options: Options, wants_weights: bool
 ) -> tuple[Tensor, Tensor | None]:
-    inputs = [x.flatten(0, 1) if "q_offsets" in options else x for x in (q, k, v)]
+    # Each view costs the host a step of autograd, and most calls need none but the output's. The
+    # layout must not depend on `wants_weights`, which a checkpoint's second run does not know.
+    is_packed = "q_offsets" in options
+    heads_first = not is_packed and "key_indices" not in options
+    heads_first = heads_first and query.stride(1) <= query.stride(2)
+    inputs = [x if heads_first else x.transpose(1, 2) for x in (query, key, value)]
+    if is_packed:
+        inputs = [x.flatten(0, 1) for x in inputs]
+    drops = "dropout" in options
+    asked = {"return_probs": True, "return_dropout_mask": drops} if wants_weights else {}
+    results = rapt.attention(*inputs, heads_first=heads_first, **options, **asked)
+    out, *pairs = results if wants_weights else (results,)
+    if is_packed:
+        out = out.unflatten(0, (query.shape[0], query.shape[2]))
+    out, weights = out.transpose(1, 2) if heads_first else out, None
     if wants_weights:
-        drops = bool(options["dropout"])
-        out, *pairs = rapt.attention(
-            *inputs, return_probs=True, return_dropout_mask=drops, **options
-        )
-    else:
-        out = rapt.attention(*inputs, **options)
-    out, weights = out.reshape(*q.shape[:2], *out.shape[-2:]), None
-    if wants_weights:
+        q, k, v = (x.transpose(1, 2) for x in (query, key, value))
         out, weights = with_weights(out, *pairs, inputs=(q, k, v), options=options)
     return out.contiguous(), weights  # layers merge the heads with `view`
 
@@ -129,7 +136,9 @@ def attention_forward(
     """
     _refuse_unsupported(keywords)
     batch = key.shape[0] if query.shape[0] == 1 else query.shape[0]  # learned queries broadcast
-    q, k, v = (x.expand(batch, -1, -1, -1).transpose(1, 2) for x in (query, key, value))
+    if not query.shape[0] == key.shape[0] == value.shape[0]:
+        query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
+    sizes = (batch, query.shape[2], key.shape[2])
     # These are indexed by (row, query, key), which packing several rows into one would break.
     per_pair = position_bias is not None or indices is not None
     offsets = None
@@ -137,7 +146,7 @@ def attention_forward(
         cu_seq_lens_q is not None
         and cu_seq_lens_k is not None
         and _offsets_apply(
-            cu_seq_lens_q, keywords.get(DOCUMENTS_KEYWORD), module, attention_mask, q, k
+            cu_seq_lens_q, keywords.get(DOCUMENTS_KEYWORD), module, attention_mask, sizes
         )
     ):
         offsets = {"q_offsets": cu_seq_lens_q, "k_offsets": cu_seq_lens_k}
@@ -149,20 +158,23 @@ def attention_forward(
         options = _stated_band(is_causal, None if is_stock else sliding_window)
     else:
         options = _mask_options(
-            attention_mask, q, k, need_dense=per_pair, has_offsets=offsets is not None
+            attention_mask, sizes, need_dense=per_pair, has_offsets=offsets is not None
         )
     if offsets:
         if batch > 1 and (per_pair or "mask" in options or "bias" in options):
             raise ValueError("cu_seq_lens_q with a dense mask or bias needs a batch of one row")
         if "align" in options or "k_starts" in options:
             raise ValueError("cu_seq_lens_q cannot be combined with padding, chunks or a cache")
-        options |= {name: x.to(q.device, torch.int32) for name, x in offsets.items()}
+        options |= {name: x.to(query.device, torch.int32) for name, x in offsets.items()}
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
     if indices is not None:
-        selected = _selected_keys(indices, k.shape[1])
+        selected = _selected_keys(indices, sizes[2])
         options["mask"] = selected & options["mask"] if "mask" in options else selected
 
-    options |= {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout}
-    options["deterministic"] = deterministic or None
-    return _attend(q, k, v, options, bool(output_attentions or current.wants_weights))
+    options |= {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+    if dropout:
+        options["dropout"] = dropout
+    if deterministic:
+        options["deterministic"] = True
+    return _attend(query, key, value, options, bool(output_attentions or current.wants_weights))

@@ -44,6 +44,7 @@ class LazyMask(Tensor):
     """
 
     options: Options
+    sizes: tuple[int, ...]  # its shape, which is slow to read through __torch_function__
     build: Callable[[], Tensor]
     built: Tensor | None
     has_documents: bool  # it keeps apart the documents of the model's call
@@ -57,7 +58,7 @@ class LazyMask(Tensor):
         else:
             mask = like.as_subclass(LazyMask)
         mask.options, mask.build, mask.built = options, build, None
-        mask.has_documents = has_documents
+        mask.has_documents, mask.sizes = has_documents, tuple(like.shape)
         return mask
 
     def dense(self) -> Tensor:
@@ -114,14 +115,12 @@ def _band(pattern: Pattern) -> Options:
 
 def _padding(keep: Tensor) -> Options:
     """Each row's run of real keys, from a (batch, keys) mask, and the mask too if it has holes."""
+    if is_readable(keep) and keep.all():
+        return {}
     starts = (keep.cumsum(-1) == 0).sum(-1, dtype=torch.int32)
     ends = (keep.flip(-1).cumsum(-1) > 0).sum(-1, dtype=torch.int32)
     lengths = (ends - starts).clamp(min=0)
-    full, solid = False, False
-    if is_readable(keep):
-        full, solid = torch.stack([keep.all(), keep.sum() == lengths.sum()]).tolist()
-    if full:
-        return {}
+    solid = is_readable(keep) and bool(keep.sum() == lengths.sum())
     options = {"k_starts": starts, "k_lengths": lengths}
     return options if solid else {**options, "mask": keep[:, None, None, :]}
 

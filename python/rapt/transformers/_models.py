@@ -6,6 +6,7 @@ Many models give neither their masks nor their attention function the packing of
 
 from __future__ import annotations
 
+import functools
 import inspect
 import logging
 import sys
@@ -41,10 +42,19 @@ def _stock_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     return super(PreTrainedModel, model).__call__(*args, **kwargs)
 
 
+@functools.cache
+def _parameters_of(function: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)[1:]
+
+
 def _by_name(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     if not args:
         return kwargs
-    return {**dict(zip(inspect.signature(model.forward).parameters, args, strict=False)), **kwargs}
+    if torch.compiler.is_compiling() or not inspect.ismethod(model.forward):
+        names = tuple(inspect.signature(model.forward).parameters)
+    else:  # reading a signature takes longer than a layer's attention
+        names = _parameters_of(model.forward.__func__)
+    return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
 def _takes_any_keyword(model: Any) -> bool:

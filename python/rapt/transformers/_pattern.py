@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from transformers.masking_utils import causal_mask_function
 
 
 class _UnstructuredError(TypeError):
@@ -204,6 +205,8 @@ def read_pattern(mask_function: Callable[..., Any], has_overlays: bool) -> Patte
     A model's own overlays may look up anything, so only the stock functions' tables are trusted
     to be document numbers, position ids and left paddings.
     """
+    if mask_function is causal_mask_function:
+        return Pattern(right=0)
     if has_overlays and torch.compiler.is_compiling():
         return None  # an operator that the symbols lack would break the graph, not raise
     with _Lookups(allowed=not has_overlays):
