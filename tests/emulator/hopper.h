@@ -69,6 +69,14 @@ RAPT_INLINE rapt_bytes16 rapt_load_fresh16(const rapt_bytes16 *at) {
     return *at;
 }
 
+RAPT_INLINE void rapt_store16_hinted(rapt_bytes16 *at, rapt_bytes16 x, uint64_t) {
+    *at = x;
+}
+
+RAPT_INLINE void rapt_atomic_add4_hinted(float *at, const float x[4], uint64_t) {
+    rapt_atomic_add4(at, x);
+}
+
 #define rapt_prefetch_map emu_check_map
 #define rapt_bulk_load emu_bulk_load
 #define rapt_stores_commit emu_stores_commit
@@ -119,6 +127,7 @@ RAPT_INLINE uint32_t rapt_permute(uint32_t low, uint32_t high, uint32_t nibbles)
     return result;
 }
 
+#define rapt_magnitude __builtin_fabsf
 #define rapt_quick_tanh __builtin_tanhf
 
 RAPT_INLINE uint32_t rapt_pack_e4m3(float first, float second, float third, float fourth) {

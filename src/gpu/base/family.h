@@ -59,6 +59,7 @@ extern const rapt_family rapt_blackwell_family;
 extern const rapt_family rapt_brief_family;
 extern const rapt_family rapt_decode_family;
 extern const rapt_family rapt_hopper_family;
+extern const rapt_family rapt_lists_family;
 extern const rapt_family rapt_portable_family;
 
 #endif

@@ -28,6 +28,11 @@ RAPT_INLINE int rapt_thread_column(void) {
     return 2 * (rapt_lane() & 3);
 }
 
+/* How many of this thread's columns in a row come before the tile's column `bound`. */
+RAPT_INLINE int rapt_columns_before(int bound) {
+    return 2 * (bound >> 3) + rapt_clamp((bound & 7) - rapt_thread_column(), 0, 2);
+}
+
 /* The part of a matrix descriptor that varies. Adding n moves it on by 16 n bytes. */
 typedef uint32_t rapt_operand;
 
