@@ -15,7 +15,7 @@ static void print_list(const char *target, const char *family, const char *pass,
 }
 
 static rapt_status print_target(const char *name, rapt_pass pass) {
-    const char *pass_name = pass == RAPT_FORWARD ? "fwd" : "bwd";
+    const char *pass_name = (const char *[]){"fwd", "bwd", "fwd-tangent", "bwd-tangent"}[pass];
     if (!strcmp(name, "cpu")) {
         print_list(name, name, pass_name, rapt_cpu_takes(pass));
         return RAPT_OK;
@@ -32,7 +32,8 @@ static rapt_status print_target(const char *name, rapt_pass pass) {
 int features_command(int argc, char **argv) {
     print_list("any", "any", "any", ~(rapt_features)0);
     for (int i = 1; i < argc; i++) {
-        if (print_target(argv[i], RAPT_FORWARD) || print_target(argv[i], RAPT_BACKWARD)) {
+        for (rapt_pass pass = RAPT_FORWARD; pass <= RAPT_BACKWARD_TANGENT; pass++) {
+            if (print_target(argv[i], pass) == RAPT_OK) continue;
             fprintf(stderr, "rapt info: %s\n", rapt_last_error());
             return EXIT_USAGE;
         }

@@ -60,7 +60,7 @@ typedef struct attention_case {
     int64_t page, cache_index, append, rotary, rotary_interleaved, rotary_fixed_query;
     number_list rotary_positions;
     int64_t qv, v_in_k, splits, reserved_sms;
-    int64_t deterministic, invariant, any_layout, fast_accumulate;
+    int64_t deterministic, invariant, any_layout, fast_accumulate, tangents;
     int64_t layout, layout_of, seed;
     double amplitude, v_mean;
     bool unnamed; /* not a key: the name is a default one */

@@ -128,6 +128,7 @@ static const case_key keys[] = {
     {"invariant", SWITCH, AT(invariant), switches, "bits that do not depend on batching"},
     {"any_layout", SWITCH, AT(any_layout), switches, "plan for any strides"},
     {"fast_accumulate", SWITCH, AT(fast_accumulate), switches, "fp8 sums in the tensor cores"},
+    {"tangents", SWITCH, AT(tangents), switches, "compile only: the passes' tangents as well"},
     {"layout", CHOICE, AT(layout), layouts, "dense, heads-first, padded, strided or unaligned"},
     {"layout_of", SET, AT(layout_of), tensor_names,
      "tensors that have it, as q/d_v (default: all)"},

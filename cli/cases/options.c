@@ -228,6 +228,10 @@ rapt_status options_read(int argc, char **argv, int command, const char *builtin
     case_list_tell_apart(&o->cases);
     for (int64_t i = 0; i < o->kernels.count; i++) RAPT_TRY(check_family(o->kernels.items[i]));
     for (int64_t i = 0; i < o->cases.count; i++) RAPT_TRY(check_family(o->cases.cases[i].kernels));
+    for (int64_t i = 0; i < o->cases.count; i++) {
+        RAPT_REQUIRE(command == FOR_COMPILE || !o->cases.cases[i].tangents,
+                     "tangents is set, but only rapt compile takes it");
+    }
     for (int64_t i = 0; i < o->only.count; i++) RAPT_TRY(check_patterns(o, o->only.items[i]));
     return RAPT_OK;
 }

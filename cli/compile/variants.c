@@ -207,13 +207,25 @@ static rapt_status want_scope(kernel_list *list, const rapt_build *build, const 
     RAPT_TRY(want_every_size(list, build, problem, pass, settings,
                              one_side && !decodes ? MOST_DECODED_QUERIES + 1 : 0,
                              one_side && decodes ? MOST_DECODED_QUERIES : INT32_MAX));
-    return one_side && decodes ? RAPT_OK : want_tuned_sizes(list, build, problem, pass, settings);
+    if ((one_side && decodes) || rapt_is_tangent(pass)) return RAPT_OK;
+    return want_tuned_sizes(list, build, problem, pass, settings);
+}
+
+/* Gives each tensor a tangent that lies as it does. */
+static void add_tangents(rapt_problem *p) {
+    p->t_q = p->q;
+    p->t_k = p->k;
+    p->t_v = p->v;
+    p->t_out = p->out;
+    p->t_lse = p->lse.type ? p->lse : p->stats;
 }
 
 static rapt_status want_pass(kernel_list *list, const rapt_build *build, const request *r,
                              const attention_case *c, rapt_pass pass, bool decodes) {
     rapt_problem given, problem;
-    RAPT_TRY(case_problem(c, build->target.device, pass, &given));
+    RAPT_TRY(case_problem(c, build->target.device,
+                          rapt_is_backward(pass) ? RAPT_BACKWARD : RAPT_FORWARD, &given));
+    if (rapt_is_tangent(pass)) add_tangents(&given);
     RAPT_TRY(rapt_problem_read(&given, pass, RAPT_PLANNING, &problem));
     RAPT_TRY(rapt_functions_make(&problem));
     rapt_status status = want_scope(list, build, r, problem, pass, decodes);
@@ -233,6 +245,10 @@ static rapt_status want_case(kernel_list *list, const rapt_build *build, const r
     for (rapt_pass pass = RAPT_FORWARD; !status && pass <= RAPT_BACKWARD; pass++) {
         if (!(cases.cases->passes & BIT(pass))) continue;
         status = want_pass(list, build, r, cases.cases, pass, decodes);
+        if (!status && cases.cases->tangents) {
+            rapt_pass tangent = pass == RAPT_FORWARD ? RAPT_FORWARD_TANGENT : RAPT_BACKWARD_TANGENT;
+            status = want_pass(list, build, r, cases.cases, tangent, decodes);
+        }
         if (status) {
             rapt_fail(status, "%s (%s): %s", r->name, pass == RAPT_FORWARD ? "forward" : "backward",
                       rapt_last_error());

@@ -90,7 +90,7 @@ static void finish_row(rapt_worker *w, int lane, float *sums) {
     /* An empty row's sums may hold 0 times a NaN that only its neighbours see. */
     if (lanes->sum[lane] == 0.0f) memset(sums, 0, sizeof(float) * rapt_stacked_width(w->plan).dim);
     float t_lse = t_sums[v->columns] * row.gain;
-    if (p->t_lse.type) *(float *)rapt_element(&p->t_lse, batch, token, head, 0) = t_lse;
+    rapt_save_t_lse(p, batch, token, head, t_lse);
     w->kernels->add(t_sums, sums, v->columns, -t_lse);
     rapt_write_row(w->kernels, &p->out, batch, token, head, sums, v->dim, row.gain);
     rapt_write_row(w->kernels, &p->t_out, batch, token, head, t_sums, v->dim, row.gain);

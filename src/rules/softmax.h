@@ -73,6 +73,12 @@ RAPT_INLINE rapt_row_stats rapt_saved_row(const rapt_problem *p, int batch, int 
     return rapt_usable_row(rapt_stored_row(p, batch, token, head));
 }
 
+RAPT_INLINE void rapt_save_t_lse(const rapt_problem *p, int batch, int token, int head,
+                                 float t_lse) {
+    if (p->t_lse.type)
+        ((float *)p->t_lse.data)[rapt_row_offset(&p->t_lse, batch, token, head)] = t_lse;
+}
+
 /* The cap at 1 matters when a huge score is recomputed one last place higher than in forward. */
 RAPT_INLINE float rapt_log_probability(float score, rapt_row_stats stats) {
     float exponent = (score - stats.reference) - stats.log_sum;

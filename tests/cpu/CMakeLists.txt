@@ -1,5 +1,6 @@
 # The CPU back end's tests. The label `threads` is for the thread sanitizer.
-add_library(rapt_cpu_suites OBJECT fixture.c test_memory.c test_numbers.c test_threads.c)
+add_library(rapt_cpu_suites OBJECT fixture.c test_memory.c test_numbers.c test_tangents.c
+            test_threads.c)
 target_link_libraries(rapt_cpu_suites PUBLIC rapt_options rapt_static Threads::Threads m)
 target_compile_options(rapt_cpu_suites PRIVATE -O1)
 

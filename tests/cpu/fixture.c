@@ -131,7 +131,7 @@ rapt_problem new_problem(int batch, int len_q, int len_k, int heads_q, int heads
 rapt_problem for_pass(const rapt_problem *p, rapt_pass pass) {
     const rapt_tensor absent = {0};
     rapt_problem one = *p;
-    if (pass == RAPT_FORWARD) {
+    if (!rapt_is_backward(pass)) {
         one.d_out = one.d_lse = one.d_q = one.d_k = one.d_v = one.d_bias = one.d_sinks = absent;
     } else {
         one.max_logit = absent;

@@ -48,4 +48,6 @@ rapt_status rapt_hopper_run_forward(const rapt_choice *choice, const rapt_proble
 rapt_status rapt_hopper_run_backward(const rapt_choice *choice, const rapt_problem *p,
                                      void *workspace, void *stream);
 
+extern const rapt_family rapt_hopper_tangents;
+
 #endif

@@ -80,4 +80,5 @@ const rapt_family rapt_hopper_family = {.name = "hopper",
                                         .refusal = refusal,
                                         .choose = choose,
                                         .misfit = misfit,
-                                        .run = run};
+                                        .run = run,
+                                        .tangents = &rapt_hopper_tangents};

@@ -3,6 +3,7 @@
 #include "gpu/families/portable/gather.h"
 
 #include "core/function/functions.h"
+#include "core/tangent.h"
 #include "gpu/base/architectures.h"
 #include "rules/sequence.h"
 
@@ -17,7 +18,7 @@ typedef struct config {
     bool wide_in, wide_out;
     int splits;
     int d_q_blocks; /* 0 unless dQ is added up by atomics */
-    size_t d_q_sums, parts, part_stats;
+    size_t d_q_sums, t_terms, parts, part_stats;
     rapt_tile_map_plan tile_map;
     rapt_gather_plan gather;
     rapt_bias_gradient_plan bias; /* its row terms serve all of backward */
@@ -39,7 +40,9 @@ static bool absent_or_wide(const rapt_tensor *t, int64_t dim) {
 static bool inputs_are_wide(const rapt_problem *p, rapt_pass pass) {
     return absent_or_wide(&p->q, p->dim_qk) && absent_or_wide(&p->k, p->dim_qk) &&
            absent_or_wide(&p->v, p->dim_v) &&
-           absent_or_wide(pass == RAPT_FORWARD ? &p->qv : &p->d_out, p->dim_v);
+           absent_or_wide(rapt_is_backward(pass) ? &p->d_out : &p->qv, p->dim_v) &&
+           absent_or_wide(&p->t_q, p->dim_qk) && absent_or_wide(&p->t_k, p->dim_qk) &&
+           absent_or_wide(&p->t_v, p->dim_v);
 }
 
 static bool is_wide_result(const rapt_tensor *t, int64_t dim) {
@@ -47,7 +50,8 @@ static bool is_wide_result(const rapt_tensor *t, int64_t dim) {
 }
 
 static bool results_are_wide(const rapt_problem *p, rapt_pass pass) {
-    if (pass == RAPT_FORWARD) return is_wide_result(&p->out, p->dim_v);
+    if (!rapt_is_backward(pass))
+        return is_wide_result(&p->out, p->dim_v) && is_wide_result(&p->t_out, p->dim_v);
     return is_wide_result(&p->d_q, p->dim_qk) && is_wide_result(&p->d_k, p->dim_qk) &&
            is_wide_result(&p->d_v, p->dim_v);
 }
@@ -75,13 +79,13 @@ static void row_variant(const rapt_problem *p, rapt_variant *v, const char *sour
 }
 
 /* Splits fill an otherwise idle card. Their number changes the bits, so invariant mode takes only
- * what it is told. */
+ * what it is told. Tangents have no partial results. */
 static int split_count(const rapt_problem *p, const rapt_target *target,
                        const rapt_portable_shape *shape) {
     enum { LEAST_TILES = 8, MOST_SPLITS = 128 };
     int tiles = rapt_ceil_div((int)p->len_k, rapt_tile_columns(shape));
     if (p->splits) return rapt_min((int)p->splits, tiles);
-    if (p->flags & RAPT_INVARIANT) return 1;
+    if (p->flags & RAPT_INVARIANT || p->t_q.type) return 1;
     int64_t blocks = entries(p, &p->queries) * p->heads_q * rapt_slices(shape) *
                      rapt_portable_tiles(p, false, rapt_tile_rows(shape));
     tiles = (int)rapt_expected_length(&p->keys, p->len_k) / rapt_tile_columns(shape);
@@ -224,6 +228,9 @@ static rapt_status choose_backward(const rapt_problem *p, rapt_settings *setting
         rapt_portable_request request = request_for(p, choice, RAPT_MAKES_D_Q, settings);
         return rapt_gather_choose(&request, choice, &c->gather);
     }
+    if (p->t_q.type)
+        c->t_terms =
+            rapt_reserve(&choice->workspace, (size_t)query_rows(p) * sizeof(rapt_row_terms));
     if (has_keys) RAPT_TRY(choose_keys(p, settings, choice));
     if (!p->d_q.type || c->d_q_blocks) return RAPT_OK;
 
@@ -242,8 +249,8 @@ static rapt_status choose(const rapt_problem *p, rapt_settings *settings, rapt_c
     c->wide_in = !any_layout && inputs_are_wide(p, choice->pass);
     c->wide_out = !any_layout && results_are_wide(p, choice->pass);
     if (!rapt_gathers(p)) c->tile_map = rapt_tile_map_choose(p, choice);
-    return choice->pass == RAPT_FORWARD ? choose_forward(p, settings, choice)
-                                        : choose_backward(p, settings, choice);
+    return rapt_is_backward(choice->pass) ? choose_backward(p, settings, choice)
+                                          : choose_forward(p, settings, choice);
 }
 
 static const char *misfit(const rapt_choice *choice, const rapt_problem *p) {
@@ -268,7 +275,7 @@ static int64_t heads_in_cache(const rapt_problem *p, const rapt_target *target, 
 static rapt_status launch_rows(const rapt_choice *choice, int slot, grid g,
                                rapt_portable_arguments *a, void *stream) {
     const rapt_problem *p = &a->problem;
-    bool key_rows = slot == MAIN && choice->pass == RAPT_BACKWARD;
+    bool key_rows = slot == MAIN && rapt_is_backward(choice->pass);
     int64_t heads = key_rows ? p->heads_kv : p->heads_q;
     int64_t units = entries(p, key_rows ? &p->keys : &p->queries) * heads;
     int64_t section = slot <= D_Q ? heads_in_cache(p, &choice->target, key_rows) : heads;
@@ -335,6 +342,12 @@ static rapt_status run_backward(const rapt_choice *choice, rapt_portable_argumen
                                 char *workspace, void *stream) {
     const config *c = (const config *)choice->config;
     if (!choice->variants[PREPARE].source) return RAPT_OK;
+    if (a->problem.t_q.type) {
+        a->t_terms = (rapt_row_terms *)(workspace + c->t_terms);
+        rapt_portable_arguments twin = {.problem = rapt_twin_problem(&a->problem),
+                                        .terms = a->t_terms};
+        RAPT_TRY(launch_rows(choice, PREPARE, (grid){RAPT_ROW_KERNEL_TILE, 1}, &twin, stream));
+    }
     if (c->d_q_blocks) {
         a->d_q_sums = (float *)(workspace + c->d_q_sums);
         a->d_q_groups = rapt_portable_tiles(&a->problem, false, 16);
@@ -355,12 +368,13 @@ static rapt_status run(const rapt_choice *choice, const rapt_problem *problem, v
     rapt_portable_arguments a = {.problem = *problem};
     if (!rapt_gathers(problem))
         RAPT_TRY(rapt_tile_map_run(choice, c->tile_map, problem, workspace, stream, &a.tile_map));
-    return choice->pass == RAPT_FORWARD ? run_forward(choice, &a, workspace, stream)
-                                        : run_backward(choice, &a, workspace, stream);
+    return rapt_is_backward(choice->pass) ? run_backward(choice, &a, workspace, stream)
+                                          : run_forward(choice, &a, workspace, stream);
 }
 
 static rapt_features takes(const rapt_target *target, rapt_pass pass) {
     (void)target;
+    if (rapt_is_tangent(pass)) return rapt_tangent_features(pass);
     rapt_features both = RAPT_EXTENT_FEATURES | RAPT_HOOK_FEATURES | RAPT_FEATURE(BIAS) |
                          RAPT_MASK_FEATURES | RAPT_FEATURE(SINKS) | RAPT_FEATURE(DROPOUT) |
                          RAPT_FEATURE(FP32) | RAPT_FEATURE(WIDE_OUT) | RAPT_FEATURE(DETERMINISTIC) |
@@ -386,4 +400,5 @@ const rapt_family rapt_portable_family = {.name = "portable",
                                           .refusal = refusal,
                                           .choose = choose,
                                           .misfit = misfit,
-                                          .run = run};
+                                          .run = run,
+                                          .tangents = NULL};

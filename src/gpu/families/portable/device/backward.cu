@@ -8,9 +8,11 @@
  * Shared memory (shape.h) holds the rows' two panels; for each stage the columns' two, with the
  * tile's row terms, bias, mask and dropout cells; then P and dS. A step's first barrier says that
  * its stage has arrived and that all else is free. The second publishes P and dS. A single stage
- * is refilled after a barrier that follows its last use. */
-#include "gpu/families/portable/device/gradient.h"
+ * is refilled after a barrier that follows its last use.
+ *
+ * With TANGENT it makes the gradients' tangents, and each panel but dO's has its tangent too. */
 #include "gpu/families/portable/device/store.h"
+#include "gpu/families/portable/device/tangent.h"
 
 #define QK_BLOCKS (SLICE_QK / 16 / COLUMN_WARPS)
 #define V_BLOCKS (SLICE_V / 16 / COLUMN_WARPS)
@@ -30,8 +32,10 @@ RAPT_INLINE step settle(const rapt_portable_arguments *a, const work *w, const s
 
 RAPT_INLINE void load_step(const rapt_portable_arguments *a, const work *w, step at, int stage) {
     const rapt_problem *p = &a->problem;
-    load_side(p, column_panels(stage), side_of(p, w, !KEY_ROWS, at.head), at.column,
-              CHUNK ? w->part * CHUNK : 0);
+    int dim = CHUNK ? w->part * CHUNK : 0;
+    load_side(p, column_panels(stage), side_of(p, w, !KEY_ROWS, at.head), at.column, dim);
+    if (TANGENT)
+        load_tangents(p, w, tangent_column_panels(stage), !KEY_ROWS, at.head, at.column, dim);
     stage_terms(a, w, at, stage);
     stage_bias(p, w, at, stage);
     stage_filters(p, w, at, stage);
@@ -55,6 +59,10 @@ RAPT_INLINE void accumulate(rapt_sum *sums, int blocks, const rapt_sum *scores, 
     }
 }
 
+RAPT_INLINE panel t_d_scores(void) {
+    return panel_of(shared_map().t_d_scores, TILE_ROWS, TILE_COLUMNS);
+}
+
 /* Adds dS K to the tile's rows of dQ, a patch to each warp. */
 RAPT_INLINE void add_d_q(const rapt_portable_arguments *a, const work *w, step at, panel d_scores,
                          panel keys) {
@@ -69,6 +77,10 @@ RAPT_INLINE void add_d_q(const rapt_portable_arguments *a, const work *w, step a
         clear_sums(sums, PATCH_ROWS * PATCH_COLUMNS);
         multiply_views(sums, PATCH_ROWS, PATCH_COLUMNS, columns_from(d_scores, row),
                        columns_from(keys, dim), TILE_ROWS);
+        if (TANGENT) {
+            multiply_views(sums, PATCH_ROWS, PATCH_COLUMNS, columns_from(t_d_scores(), row),
+                           columns_from(tangent_row_panels().qk, dim), TILE_ROWS);
+        }
         float *to = d_q_sums_at(a, w, at.head, at.column + row) + 16 * dim;
         RAPT_EACH (i, PATCH_ROWS) {
             if (at.column + row + 16 * i >= w->queries.length) continue;
@@ -96,6 +108,9 @@ RAPT_INLINE void backward(const rapt_portable_arguments *a) {
     panel probs = panel_of(map.probs, TILE_ROWS, TILE_COLUMNS);
     panel d_scores = panel_of(map.d_scores, TILE_ROWS, TILE_COLUMNS);
     if (!CHUNK) load_side(p, rows, side_of(p, &start.w, KEY_ROWS, start.w.head), start.w.row, 0);
+    panels t_rows = tangent_row_panels();
+    if (TANGENT && !CHUNK)
+        load_tangents(p, &start.w, t_rows, KEY_ROWS, start.w.head, start.w.row, 0);
 
     start.seen = sight_of(p, &start.w);
     int heads = KEY_ROWS ? rapt_uniform(rapt_group_size(p)) : 1;
@@ -124,28 +139,38 @@ RAPT_INLINE void backward(const rapt_portable_arguments *a) {
     for (int stage = 0; at.head < heads_end; stage = (STAGES - 1) * map.stage_bytes - stage) {
         step next = {at.head, at.column + TILE_COLUMNS, false};
         next = settle(a, w, seen, next, heads_end);
-        panels columns = column_panels(stage);
-        rapt_sum s[SCORE_BLOCKS];
-        rapt_sum d[SCORE_BLOCKS];
-        clear_sums(s, SCORE_BLOCKS);
-        clear_sums(d, SCORE_BLOCKS);
+        panels columns = column_panels(stage), t_columns = tangent_column_panels(stage);
+        rapt_sum s[SCORE_BLOCKS], d[SCORE_BLOCKS], t[SCORE_BLOCKS], t_d[SCORE_BLOCKS];
+        RAPT_EACH (i, SCORE_BLOCKS) s[i] = d[i] = t[i] = t_d[i] = rapt_zero_sum();
         if (CHUNK) {
+            if (TANGENT) stream_tile_tangents(p, w, at, t, t_d);
             stream_tile(p, w, at, s, d);
             load_step(a, w, at, 0);
         }
         await_loads();
         if (STAGES == 2 && next.head < heads_end) load_step(a, w, next, map.stage_bytes - stage);
-        if (!CHUNK) add_dots(s, rows.qk, held_qk, columns.qk);
-        rapt_sum derivatives[SCORE_BLOCKS];
+        if (!CHUNK && !TANGENT) add_dots(s, rows.qk, held_qk, columns.qk);
+        if (!CHUNK && TANGENT) add_dual_dots(s, t, rows.qk, &t_rows.qk, columns.qk, &t_columns.qk);
+        rapt_sum derivatives[2 * SCORE_BLOCKS];
         exponents e = rescore(p, w, seen, at, stage, s, derivatives);
-        if (!CHUNK) add_dots(d, rows.v, held_v, columns.v);
-        differentiate(p, w, at, stage, e, s, d, derivatives);
+        if (TANGENT) {
+            if (!CHUNK) {
+                add_dual_dots(d, t_d, rows.v, KEY_ROWS ? &t_rows.v : NULL, columns.v,
+                              KEY_ROWS ? NULL : &t_columns.v);
+            }
+            differentiate_tangent(p, stage, e, s, t, d, t_d, derivatives);
+        } else {
+            if (!CHUNK) add_dots(d, rows.v, held_v, columns.v);
+            differentiate(p, w, at, stage, e, s, d, derivatives);
+        }
 
         if (COLUMN_WARPS > 1 && KEY_ROWS) share_scores(probs, s);
         if (COLUMN_WARPS > 1 || FUSED) share_scores(d_scores, d);
+        if (TANGENT && (COLUMN_WARPS > 1 || FUSED)) share_scores(t_d_scores(), t_d);
         if (COLUMN_WARPS > 1) rapt_barrier();
         if (KEY_ROWS) accumulate(d_v, V_BLOCKS, s, probs, columns.v, w->part);
         accumulate(d_qk, QK_BLOCKS, d, d_scores, columns.qk, w->part);
+        if (TANGENT) accumulate(d_qk, QK_BLOCKS, t_d, t_d_scores(), t_columns.qk, w->part);
 
         bool refills = STAGES == 1 && !CHUNK;
         if (refills || (FUSED && COLUMN_WARPS == 1)) rapt_barrier();

@@ -7,21 +7,24 @@
  * softmax and P V run.
  *
  * A row's arithmetic depends on nothing but its own scores, in key tiles that count from the start
- * of its sequence, so every call is batch-invariant. Splits take those tiles in turn. */
-#include "gpu/families/portable/device/product.h"
-#include "gpu/families/portable/device/scores.h"
+ * of its sequence, so every call is batch-invariant. Splits take those tiles in turn.
+ *
+ * With TANGENT each panel has its tangent too, and t_out's sums follow out's in one array. */
 #include "gpu/families/portable/device/store.h"
+#include "gpu/families/portable/device/tangent.h"
 #include "rules/descale.h"
 
 #define SLICES (DIM_V / SLICE_V)
 #define OUT_BLOCKS (SLICE_V / 16)
+#define OUT_SUMS (ROW_BLOCKS * OUT_BLOCKS)
 
-/* A row keeps its reference until a score passes it by this much, so few steps rescale. */
-#define SLACK (PARTS > 1 ? 0.0f : 5.5f)
+/* A row keeps its reference until a score passes it by this much, so few steps rescale. In fp16 a
+ * weight over 1, times a score's tangent, could overflow where the tangent alone does not. */
+#define SLACK (PARTS > 1 || (TANGENT && Q_TYPE == RAPT_F16) ? 0.0f : 5.5f)
 
 typedef struct row_state {
     float reference;
-    float sum, peak; /* over this lane's columns */
+    float sum, t_sum, peak; /* over this lane's columns */
 } row_state;
 
 RAPT_INLINE bool is_huge(float reference) {
@@ -55,6 +58,8 @@ RAPT_INLINE bool follow_maximum(row_state *rows, rapt_sum *out, rapt_sum *s, flo
         }
         rows[y].sum = rapt_rounded_product(rows[y].sum, shrink);
         scale_row(out, OUT_BLOCKS, y, shrink);
+        if (TANGENT) rows[y].t_sum *= shrink;
+        if (TANGENT) scale_row(out + OUT_SUMS, OUT_BLOCKS, y, shrink);
         huge |= is_huge(rows[y].reference);
     }
     return rapt_any(huge);
@@ -121,6 +126,16 @@ RAPT_INLINE void report_peak(const rapt_problem *p, const work *w, const row_sta
     if (rapt_lane() == 0) rapt_atomic_max((float *)p->max_logit.data + at, peak);
 }
 
+/* Finishes a row of t_out from the finished row of out, and returns its t_lse. */
+RAPT_INLINE float finish_tangent(rapt_sum *out, int y, float t_sum, float gain) {
+    float t_lse = rapt_row_total(t_sum) * gain;
+    RAPT_EACH (x, OUT_BLOCKS * RAPT_LANE_COLUMNS) {
+        float *t_out = own(out + OUT_SUMS, OUT_BLOCKS, y, x);
+        *t_out = rapt_fma(-t_lse, *own(out, OUT_BLOCKS, y, x), *t_out * gain);
+    }
+    return t_lse;
+}
+
 RAPT_INLINE void write_results(const rapt_portable_arguments *a, const work *w,
                                const row_state *rows, rapt_sum *out) {
     const rapt_problem *p = &a->problem;
@@ -135,6 +150,10 @@ RAPT_INLINE void write_results(const rapt_portable_arguments *a, const work *w,
         if (!SPLIT) {
             rapt_row_result result = finish_output(terms, rows[y].reference, sum);
             scale_row(out, OUT_BLOCKS, y, result.gain);
+            if (TANGENT) {
+                float t_lse = finish_tangent(out, y, rows[y].t_sum, result.gain);
+                if (saves) rapt_save_t_lse(p, w->batch, token, head, t_lse);
+            }
             if (saves) rapt_save_row(p, w->batch, token, head, result.stats);
         } else if (saves) {
             float *pair = (float *)a->part_stats.data +
@@ -145,6 +164,14 @@ RAPT_INLINE void write_results(const rapt_portable_arguments *a, const work *w,
     }
     store_sums(destination_of(SPLIT ? &a->parts : &p->out, w, head, p->dim_v, dim), out,
                OUT_BLOCKS);
+    if (TANGENT)
+        store_sums(destination_of(&p->t_out, w, head, p->dim_v, dim), out + OUT_SUMS, OUT_BLOCKS);
+}
+
+RAPT_INLINE void load_keys(const rapt_problem *p, panel to, const source *k, const source *t_k,
+                           int column) {
+    load_panel(p, to, k, column, 0);
+    if (TANGENT) load_panel(p, tangent_column_panels(0).qk, t_k, column, 0);
 }
 
 RAPT_INLINE void forward(const rapt_portable_arguments *a) {
@@ -164,13 +191,16 @@ RAPT_INLINE void forward(const rapt_portable_arguments *a) {
     panel k_panel = panel_of(map.columns_qk, TILE_COLUMNS, DIM_QK);
     panel v_panel = panel_of(map.columns_v, TILE_COLUMNS, SLICE_V);
     if (!CHUNK) load_panel(p, q_panel, &q, w.row, 0);
+    side t_keys = tangent_side_of(p, &w, true, w.head);
+    panels t_rows = tangent_row_panels(), t_columns = tangent_column_panels(0);
+    if (TANGENT && !CHUNK) load_tangents(p, &w, t_rows, false, w.head, w.row, 0);
 
     sight seen = sight_of(p, &w);
     int stride = splits * TILE_COLUMNS;
     step at = {w.head, seen.any.begin / stride * stride + split * TILE_COLUMNS, false};
     if (SPLIT && at.column + TILE_COLUMNS <= seen.any.begin) at.column += stride;
     at = skip_hidden(a, &w, at, stride, seen.any.end);
-    if (!CHUNK && at.column < seen.any.end) load_panel(p, k_panel, &k, at.column, 0);
+    if (!CHUNK && at.column < seen.any.end) load_keys(p, k_panel, &k, &t_keys.qk, at.column);
 
     stage_intervals(&w, &seen);
     const coordinates *parked = park(&w, &seen);
@@ -179,10 +209,10 @@ RAPT_INLINE void forward(const rapt_portable_arguments *a) {
     row_state rows[OWN_ROWS];
     RAPT_EACH (y, OWN_ROWS) {
         rows[y].reference = rows[y].peak = -RAPT_INFINITY;
-        rows[y].sum = 0.0f;
+        rows[y].sum = rows[y].t_sum = 0.0f;
     }
-    rapt_sum out[ROW_BLOCKS * OUT_BLOCKS];
-    clear_sums(out, ROW_BLOCKS * OUT_BLOCKS);
+    rapt_sum out[(1 + TANGENT) * OUT_SUMS];
+    clear_sums(out, (1 + TANGENT) * OUT_SUMS);
     factor held[HELD(DIM_QK)];
     if (HOLD) {
         await_loads();
@@ -190,26 +220,33 @@ RAPT_INLINE void forward(const rapt_portable_arguments *a) {
     }
 
     while (at.column < seen.any.end) {
-        rapt_sum s[SCORE_BLOCKS], latent[SCORE_BLOCKS];
+        rapt_sum s[SCORE_BLOCKS], latent[SCORE_BLOCKS], t[SCORE_BLOCKS],
+            derivatives[2 * SCORE_BLOCKS];
         clear_sums(s, SCORE_BLOCKS);
+        if (TANGENT) clear_sums(t, SCORE_BLOCKS);
         if (CHUNK) {
             stream_dots(p, s, &q, w.row, &k, at.column);
             if (LATENT) multiply_latent(p, &w, &v, at, latent);
+            if (TANGENT) stream_tangent_dots(p, &w, at, t);
         } else {
             await_loads();
         }
         load_panel(p, v_panel, &v, at.column, dim);
+        if (TANGENT) load_panel(p, t_columns.v, &t_keys.v, at.column, dim);
         stage_bias(p, &w, at, 0);
         stage_filters(p, &w, at, 0);
         step next = {w.head, at.column + stride, false};
         next = skip_hidden(a, &w, next, stride, seen.any.end);
-        if (!CHUNK) add_dots(s, q_panel, held, k_panel);
+        if (!CHUNK && !TANGENT) add_dots(s, q_panel, held, k_panel);
+        if (!CHUNK && TANGENT) add_dual_dots(s, t, q_panel, &t_rows.qk, k_panel, &t_columns.qk);
 
         await_loads();
-        if (!CHUNK && next.column < seen.any.end) load_panel(p, k_panel, &k, next.column, 0);
+        if (!CHUNK && next.column < seen.any.end)
+            load_keys(p, k_panel, &k, &t_keys.qk, next.column);
         float v_descales[OWN_COLUMNS];
         if (TOKEN_DESCALES) descale_products(p, &k, kv_head, at, s, latent, v_descales);
-        float unapplied = take_steps(p, STEPS, &w, &parked->seen, at, 0, scale, s, latent, NULL);
+        float unapplied = take_steps(p, STEPS, &w, &parked->seen, at, 0, scale, s, latent,
+                                     TANGENT ? derivatives : NULL);
         hide_scores(p, &w, &parked->seen, at, 0, s);
         huge = follow_maximum(rows, out, s, unapplied, v_descales, huge);
         exponentiate(rows, s, unapplied, huge);
@@ -217,7 +254,15 @@ RAPT_INLINE void forward(const rapt_portable_arguments *a) {
             RAPT_EACH (y, OWN_ROWS) *score(s, y, x) *= v_descales[x];
         }
         if (DROPOUT) drop(s, &w, at, 0);
-        multiply_scores(out, OUT_BLOCKS, s, columns_from(v_panel, 0));
+        if (TANGENT) {
+            weigh_tangents(p, t, s, derivatives);
+            RAPT_EACH (y, OWN_ROWS) {
+                RAPT_EACH (x, OWN_COLUMNS) rows[y].t_sum += *score(t, y, x);
+            }
+            add_dual_values(out, out + OUT_SUMS, s, t, v_panel);
+        } else {
+            multiply_scores(out, OUT_BLOCKS, s, columns_from(v_panel, 0));
+        }
         at = next;
     }
 

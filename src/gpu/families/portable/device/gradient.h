@@ -49,8 +49,11 @@ RAPT_INLINE void stage_terms(const rapt_portable_arguments *a, const work *w, st
         int i = pass * THREADS + rapt_thread();
         int query = first_query(w, at) + i;
         if (i >= TILE_QUERIES) continue;
-        rapt_copy_async(shared_map().terms + stage + i * (int)sizeof(rapt_row_terms),
-                        terms_at(a, w->batch, at.head, w->queries.start + query),
+        const rapt_row_terms *from = terms_at(a, w->batch, at.head, w->queries.start + query);
+        int to = stage + i * (int)sizeof(rapt_row_terms);
+        rapt_copy_async(shared_map().terms + to, from, inside(w->queries, query));
+        if (!TANGENT) continue;
+        rapt_copy_async(shared_map().t_terms + to, a->t_terms + (from - a->terms),
                         inside(w->queries, query));
     }
 }
@@ -106,6 +109,10 @@ RAPT_INLINE exponents rescore(const rapt_problem *p, const work *w, const sight 
     return e;
 }
 
+RAPT_INLINE float probability_of(float rescored, exponents e, rapt_row_terms row) {
+    return rapt_exp2(rapt_fma(rescored, e.slope, e.included ? 0.0f : row.exponent));
+}
+
 /* Takes rescore's results, and dO.v in `d`. Leaves in `s` the probabilities that dropout keeps,
  * without its gain, and in `d` the scores' gradient, times `derivatives` unless that is null. */
 RAPT_INLINE void differentiate(const rapt_problem *p, const work *w, step at, int stage,
@@ -116,8 +123,7 @@ RAPT_INLINE void differentiate(const rapt_problem *p, const work *w, step at, in
     RAPT_EACH (x, OWN_COLUMNS) {
         RAPT_EACH (y, OWN_ROWS) {
             rapt_row_terms row = terms[own_query(y, x)];
-            float prob =
-                rapt_exp2(rapt_fma(*score(s, y, x), e.slope, e.included ? 0.0f : row.exponent));
+            float prob = probability_of(*score(s, y, x), e, row);
             float gradient = rapt_score_gradient(prob, *score(d, y, x) * gain, row.delta);
             *score(s, y, x) = prob;
             *score(d, y, x) = RAPT_DEFINES_DERIVATIVE && derivatives

@@ -236,7 +236,7 @@ RAPT_INLINE void drop(rapt_sum *values, const work *w, step at, int stage) {
 
 /* Turns products into scores, and returns what they have yet to be multiplied by. A lone scale can
  * wait for the exponential, unless it would turn the maximum and the mask round. `latent` holds
- * qv.v, and `derivatives` may be null. */
+ * qv.v, and `derivatives` may be null. With TANGENT the scores' bends follow their derivatives. */
 RAPT_INLINE float take_steps(const rapt_problem *p, rapt_features steps, const work *w,
                              const sight *seen, step at, int stage, float scale, rapt_sum *s,
                              rapt_sum *latent, rapt_sum *derivatives) {
@@ -262,6 +262,7 @@ RAPT_INLINE float take_steps(const rapt_problem *p, rapt_features steps, const w
                                         LATENT ? *score(latent, y, x) : 0.0f, bias);
             *score(s, y, x) = made.value;
             if (derivatives) *score(derivatives, y, x) = made.derivative;
+            if (derivatives && TANGENT) *score(derivatives + SCORE_BLOCKS, y, x) = made.bend;
         }
     }
     return 1.0f;

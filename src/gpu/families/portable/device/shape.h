@@ -27,7 +27,8 @@
     X(masked, MASKED) /* by a boolean, block or draft mask */                                      \
     X(dropout, DROPOUT)                                                                            \
     X(max_logit, MAX_LOGIT)                                                                        \
-    X(split, SPLIT) /* forward leaves partial results */                                           \
+    X(tangent, TANGENT) /* it is the pass's tangent; see tangent.h */                              \
+    X(split, SPLIT)     /* forward leaves partial results */                                       \
     X(key_rows, KEY_ROWS)                                                                          \
     X(fused, FUSED)   /* the key kernel also adds up dQ, by atomics */                             \
     X(dim_qk, DIM_QK) /* padded */                                                                 \
@@ -70,8 +71,10 @@ typedef struct __attribute__((aligned(16), may_alias)) rapt_row_terms {
 /* Byte offsets. Those from columns_qk to cells repeat for each stage. */
 typedef struct rapt_portable_map {
     int rows_qk, rows_v;
-    int columns_qk, columns_v, terms, bias, mask, cells, stage_bytes;
-    int probs, d_scores, intervals;
+    int t_rows_qk, t_rows_v;
+    int columns_qk, columns_v, terms, t_columns_qk, t_columns_v, t_terms, bias, mask, cells;
+    int stage_bytes;
+    int probs, d_scores, t_d_scores, intervals;
     int parked; /* the block's coordinates */
     int bytes;
 } rapt_portable_map;
@@ -99,9 +102,15 @@ RAPT_INLINE rapt_portable_map rapt_portable_map_of(rapt_portable_shape s) {
     map.rows_qk = rapt_take(&end, parts * rows * RAPT_TILE_PITCH(qk_width));
     map.rows_v =
         rapt_take(&end, s.d_out_type && !s.chunk ? parts * rows * RAPT_TILE_PITCH(v_width) : 0);
+    bool t_rows = s.tangent && !s.chunk;
+    map.t_rows_qk = rapt_take(&end, t_rows ? map.rows_v - map.rows_qk : 0);
+    map.t_rows_v = rapt_take(&end, t_rows && s.key_rows ? map.t_rows_qk - map.rows_v : 0);
     map.columns_qk = rapt_take(&end, parts * columns * RAPT_TILE_PITCH(qk_width));
     map.columns_v = rapt_take(&end, parts * columns * RAPT_TILE_PITCH(v_width));
     map.terms = rapt_take(&end, s.d_out_type ? queries * (int)sizeof(rapt_row_terms) : 0);
+    map.t_columns_qk = rapt_take(&end, s.tangent ? map.columns_v - map.columns_qk : 0);
+    map.t_columns_v = rapt_take(&end, s.tangent && !s.key_rows ? map.terms - map.columns_v : 0);
+    map.t_terms = rapt_take(&end, s.tangent ? map.t_columns_qk - map.terms : 0);
     map.bias = rapt_take(&end, queries * bias_pitch);
     map.mask = rapt_take(&end, s.masked ? queries * RAPT_ARRAY_PITCH(keys, 1) : 0);
     map.cells = rapt_take(&end, s.dropout ? 4 * RAPT_CELLS(queries) * RAPT_CELLS(keys) : 0);
@@ -109,6 +118,7 @@ RAPT_INLINE rapt_portable_map rapt_portable_map_of(rapt_portable_shape s) {
     end += (s.stages - 1) * map.stage_bytes;
     map.probs = rapt_take(&end, shares && s.key_rows ? scores : 0);
     map.d_scores = rapt_take(&end, shares || s.fused ? scores : 0);
+    map.t_d_scores = rapt_take(&end, s.tangent && (shares || s.fused) ? scores : 0);
     map.intervals = rapt_take(&end, rows * 8);
 
     /* Results leave through the same memory: 16 rows for each warp, or a whole tile of dBias. */
@@ -142,6 +152,7 @@ typedef struct rapt_portable_arguments {
     int splits;
     rapt_tile_map tile_map;
     rapt_row_terms *terms;      /* [entry][head][token] */
+    rapt_row_terms *t_terms;    /* the twin problem's: `reference` is t_lse, and `delta` dO.t_out */
     float *d_q_sums;            /* [entry][head][16 rows][16 dims][256], or null */
     int d_q_groups, d_q_blocks; /* the lengths of its third and fourth axes */
     rapt_tensor parts;          /* unnormalised outputs; the head axis is [head][split] */
