@@ -117,8 +117,9 @@ typedef double row __attribute__((vector_size(SIDE * sizeof(double))));
 
 static inline __attribute__((always_inline)) void add_to_sums(emu_layout instruction, int lanes,
                                                               const row *d) {
+    int columns = instruction == EMU_MMA ? SIDE / 2 : SIDE;
     for (int l = 0; l < lanes; l++) {
-        for (int e = 0; e < SIDE * SIDE / lanes; e++) {
+        for (int e = 0; e < SIDE * columns / lanes; e++) {
             place at = in_c(instruction, l, e);
             double sum = request_of(l)->sum[e] + d[at.row][at.column];
             request_of(l)->sum[e] = instruction == EMU_MMA ? cut_short(sum) : (float)sum;
