@@ -26,5 +26,8 @@ for folder; do
     fi
 done
 
+# Only the last of them knows sm_100.
+compile --arch sm_100 --kernels family=blackwell --dim 128 --causal --match 'blackwell_*ward*'
+
 # The last of them knows sm_120, but not sm_121.
 compile --arch sm_121 --len 64 --match merge | grep sm_120

@@ -16,29 +16,29 @@ typedef struct architecture {
 
 /* Within a generation, oldest first. Generic code is chosen as for the first that names it. */
 static const architecture known[] = {
-    {{RAPT_CUDA, "sm_80", 108, 163 * KIB, 32, 40 * MIB}, NULL},
-    {{RAPT_CUDA, "sm_86", 82, 99 * KIB, 32, 6 * MIB}, NULL},
-    {{RAPT_CUDA, "sm_87", 16, 163 * KIB, 32, 4 * MIB}, NULL},
-    {{RAPT_CUDA, "sm_89", 128, 99 * KIB, 32, 72 * MIB}, NULL},
-    {{RAPT_CUDA, "sm_90", 132, 227 * KIB, 32, 50 * MIB}, NULL},
-    {{RAPT_CUDA, "sm_100", 148, 227 * KIB, 32, 126 * MIB}, NULL},
-    {{RAPT_CUDA, "sm_103", 148, 227 * KIB, 32, 126 * MIB}, NULL},
-    {{RAPT_CUDA, "sm_110", 20, 227 * KIB, 32, 32 * MIB}, NULL},
-    {{RAPT_CUDA, "sm_120", 170, 99 * KIB, 32, 96 * MIB}, NULL},
-    {{RAPT_CUDA, "sm_121", 48, 99 * KIB, 32, 24 * MIB}, NULL},
-    {{RAPT_HIP, "gfx90a", 104, 64 * KIB, 64, 8 * MIB}, NULL},
-    {{RAPT_HIP, "gfx942", 304, 64 * KIB, 64, 4 * MIB}, NULL},
-    {{RAPT_HIP, "gfx950", 256, 160 * KIB, 64, 4 * MIB}, NULL},
-    {{RAPT_HIP, "gfx1100", 48, 64 * KIB, 32, 6 * MIB}, "gfx11-generic"},
-    {{RAPT_HIP, "gfx1101", 30, 64 * KIB, 32, 4 * MIB}, "gfx11-generic"},
-    {{RAPT_HIP, "gfx1102", 16, 64 * KIB, 32, 2 * MIB}, "gfx11-generic"},
-    {{RAPT_HIP, "gfx1103", 6, 64 * KIB, 32, 2 * MIB}, "gfx11-generic"},
-    {{RAPT_HIP, "gfx1150", 8, 64 * KIB, 32, 2 * MIB}, "gfx11-generic"},
-    {{RAPT_HIP, "gfx1151", 20, 64 * KIB, 32, 2 * MIB}, "gfx11-generic"},
-    {{RAPT_HIP, "gfx1152", 4, 64 * KIB, 32, 1 * MIB}, "gfx11-generic"},
-    {{RAPT_HIP, "gfx1153", 2, 64 * KIB, 32, 1 * MIB}, "gfx11-generic"},
-    {{RAPT_HIP, "gfx1200", 16, 64 * KIB, 32, 4 * MIB}, "gfx12-generic"},
-    {{RAPT_HIP, "gfx1201", 32, 64 * KIB, 32, 8 * MIB}, "gfx12-generic"},
+    {{RAPT_CUDA, "sm_80", 108, 163 * KIB, 32, 40 * MIB, false}, NULL},
+    {{RAPT_CUDA, "sm_86", 82, 99 * KIB, 32, 6 * MIB, false}, NULL},
+    {{RAPT_CUDA, "sm_87", 16, 163 * KIB, 32, 4 * MIB, false}, NULL},
+    {{RAPT_CUDA, "sm_89", 128, 99 * KIB, 32, 72 * MIB, false}, NULL},
+    {{RAPT_CUDA, "sm_90", 132, 227 * KIB, 32, 50 * MIB, false}, NULL},
+    {{RAPT_CUDA, "sm_100", 148, 227 * KIB, 32, 126 * MIB, false}, NULL},
+    {{RAPT_CUDA, "sm_103", 148, 227 * KIB, 32, 126 * MIB, false}, NULL},
+    {{RAPT_CUDA, "sm_110", 20, 227 * KIB, 32, 32 * MIB, false}, NULL},
+    {{RAPT_CUDA, "sm_120", 170, 99 * KIB, 32, 96 * MIB, false}, NULL},
+    {{RAPT_CUDA, "sm_121", 48, 99 * KIB, 32, 24 * MIB, false}, NULL},
+    {{RAPT_HIP, "gfx90a", 104, 64 * KIB, 64, 8 * MIB, false}, NULL},
+    {{RAPT_HIP, "gfx942", 304, 64 * KIB, 64, 4 * MIB, false}, NULL},
+    {{RAPT_HIP, "gfx950", 256, 160 * KIB, 64, 4 * MIB, false}, NULL},
+    {{RAPT_HIP, "gfx1100", 48, 64 * KIB, 32, 6 * MIB, false}, "gfx11-generic"},
+    {{RAPT_HIP, "gfx1101", 30, 64 * KIB, 32, 4 * MIB, false}, "gfx11-generic"},
+    {{RAPT_HIP, "gfx1102", 16, 64 * KIB, 32, 2 * MIB, false}, "gfx11-generic"},
+    {{RAPT_HIP, "gfx1103", 6, 64 * KIB, 32, 2 * MIB, false}, "gfx11-generic"},
+    {{RAPT_HIP, "gfx1150", 8, 64 * KIB, 32, 2 * MIB, false}, "gfx11-generic"},
+    {{RAPT_HIP, "gfx1151", 20, 64 * KIB, 32, 2 * MIB, false}, "gfx11-generic"},
+    {{RAPT_HIP, "gfx1152", 4, 64 * KIB, 32, 1 * MIB, false}, "gfx11-generic"},
+    {{RAPT_HIP, "gfx1153", 2, 64 * KIB, 32, 1 * MIB, false}, "gfx11-generic"},
+    {{RAPT_HIP, "gfx1200", 16, 64 * KIB, 32, 4 * MIB, false}, "gfx12-generic"},
+    {{RAPT_HIP, "gfx1201", 32, 64 * KIB, 32, 8 * MIB, false}, "gfx12-generic"},
 };
 
 #define KNOWN_END (known + sizeof known / sizeof *known)
@@ -111,6 +111,7 @@ rapt_status rapt_target_check(const rapt_target *target) {
 /* A relative's kernels are chosen under its name, but within this card's own limits. */
 static rapt_build build_as(const rapt_target *card, const char *chosen_as, const char *arch) {
     rapt_build build = {.target = *card};
+    build.target.is_relative = strcmp(card->arch, chosen_as) != 0;
     snprintf(build.target.arch, sizeof build.target.arch, "%s", chosen_as);
     snprintf(build.arch, sizeof build.arch, "%s", arch);
     return build;

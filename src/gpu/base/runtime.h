@@ -13,6 +13,7 @@ typedef struct rapt_target {
     int shared_bytes; /* the most that one block can have */
     int lanes;        /* in a warp or wave */
     int64_t l2_bytes;
+    bool is_relative; /* `arch` is not the card's own, so code with a suffix would not run on it */
 } rapt_target;
 
 typedef struct rapt_kernel rapt_kernel;

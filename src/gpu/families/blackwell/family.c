@@ -27,7 +27,7 @@ static const char *backward_refusal(const rapt_problem *p) {
 }
 
 static const char *refusal(const rapt_target *target, const rapt_problem *p, rapt_pass pass) {
-    (void)target;
+    if (target->is_relative) return "it needs a compiler that knows the card's own architecture";
     int step = 16 / rapt_type_size(p->q.type), widest_qk = pass == RAPT_FORWARD ? 192 : 128;
     if (p->dim_qk % step || p->dim_v % step || p->dim_qk > widest_qk || p->dim_v > 128) {
         return "head dims must be multiples of 16 bytes, and at most 128, or 192 for q and k in "

@@ -38,11 +38,15 @@ RAPT_INLINE void find_probabilities(float s[SHARE], const rapt_problem *p, score
                                     const float *offsets) {
     bool huge = rapt_any(offsets[0] == RAPT_INFINITY);
     bool edge = rapt_any(!rapt_interval_covers(seen, first_column, SHARE));
-    rapt_tmem_load(s, SHARE, scores);
-    rapt_tmem_await_loads(s, SHARE);
+    /* Score steps need the registers that a second chunk would wait in. */
+    const int loaded = RAPT_DEFINED_STEPS ? CHUNK : SHARE;
     RAPT_EACH (chunk, SHARE / CHUNK) {
         float *x = s + chunk * CHUNK, derivatives[CHUNK];
         int column = first_column + chunk * CHUNK;
+        if (chunk * CHUNK % loaded == 0) {
+            rapt_tmem_load(x, loaded, scores + chunk * CHUNK);
+            rapt_tmem_await_loads(x, loaded);
+        }
         if (RAPT_DEFINED_STEPS) take_steps(x, derivatives, p, p->scale, row, column);
         if (__builtin_expect(huge, 0)) {
             exact_exponents(x, p, row, column);
