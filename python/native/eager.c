@@ -114,9 +114,12 @@ static int classify(PyObject *const *arguments) {
             return -1;
         }
     }
+    /* Asking whether one of torch.func's tensors is lazy would take a millisecond. */
+    int modes = needs_of_modes();
+    if (modes & NEEDS_DISPATCH) return modes;
     int needs = needs_of_dicts(arguments[3]);
     if (needs < 0) return needs;
-    needs |= needs_of_modes();
+    needs |= modes;
     for (int n = 0; n < 3; n++) needs |= needs_of(arguments[n], n == 0);
     if (needs & NEEDS_GRAD && !truth_of(PyObject_CallNoArgs(torch.grad_enabled)))
         needs &= ~NEEDS_GRAD;

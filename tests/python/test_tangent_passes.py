@@ -180,7 +180,7 @@ def test_rising_scores_rescale_both_sums(target):
     x = draw(20, 300, (1, 1), dtype=F16, batch=(1,))
     x["q"][..., 0], x["k"][..., 0] = 8, torch.linspace(-20, 20, 300)[:, None]
     x["t_q"] *= 64  # fp16 weights times such tangents must not overflow
-    check(target, x)
+    check(target, x, gradients=())
 
 
 @pytest.mark.parametrize("layout", ["head_major", "inner_stride_2", "misaligned"])

@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 import rapt
 from rapt import _batches, _buffers, _functions, _native
 from rapt._types import Named
-from rapt.torch import _autograd, _derivatives, _flops, _jagged, _operators, _vmap
+from rapt.torch import _autograd, _flops, _forward_mode, _jagged, _operators, _vmap
 from rapt.torch._derivatives import is_transformed
 from rapt.torch._library import (
     AUTOCAST,
@@ -108,10 +108,7 @@ def _through_operator(
             )
     if _needs_function(q, k, v):
         extras += () if options.get("faults") is None else ("faults",)
-        fuses = {*extras} <= {"lse", "faults"}
-        if fuses and (tangents := _derivatives.fusable_tangents(q, k, v)):
-            extras, options = (*extras, "t_out", "t_lse"), options | tangents
-        results = _autograd.apply(_autograd.RaptTransformedAttention, q, k, v, extras, options)
+        results = _forward_mode.attend(extras, options | {"q": q, "k": k, "v": v})
     else:
         results = _operators.call_forward(q, k, v, extras, options)
     _report_faults(results, options)

@@ -23,7 +23,7 @@ from torch.autograd import forward_ad
 from rapt import _native
 from rapt._types import Named
 from rapt.torch import _operators, _schema, _tangent_operators
-from rapt.torch._tangent_operators import GRADIENTS, TANGENTS
+from rapt.torch._tangent_operators import GRADIENTS
 
 _INPUTS = ("q", "k", "v")
 _SEEDS = ("d_out", "d_lse")
@@ -318,19 +318,3 @@ def tangents(named: Named, incoming: Named) -> Named:
     for name in incoming.keys() - _INPUTS:
         raise _native.UnsupportedError(_constant(name))
     return _tangents(_with_constants(named) | directions(named, incoming))
-
-
-def fusable_tangents(q: Tensor, k: Tensor, v: Tensor) -> Named:
-    """Return t_q, t_k and t_v if forward can make their results too, and otherwise nothing.
-
-    Under vmap the tangents may be mapped when the inputs are not, and then neither is `out`.
-    """
-    *outer, inner = transforms() or [TransformType.Jvp]
-    if forward_ad._current_level < 0 or inner != TransformType.Jvp:
-        return {}
-    if any(kind != TransformType.Grad for kind in outer) or not torch._C._is_fwd_grad_enabled():
-        return {}
-    found = _given(_INPUTS, [forward_ad.unpack_dual(x).tangent for x in (q, k, v)])
-    inputs = dict(zip(_INPUTS, (q, k, v), strict=True))
-    made = directions(inputs, found) if found else {}
-    return {name: made[name].detach() for name in TANGENTS if name in made}

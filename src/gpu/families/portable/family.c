@@ -401,4 +401,4 @@ const rapt_family rapt_portable_family = {.name = "portable",
                                           .choose = choose,
                                           .misfit = misfit,
                                           .run = run,
-                                          .tangents = NULL};
+                                          .tangents = &rapt_portable_family};

@@ -51,6 +51,20 @@ static const tiling_table fp32_tilings = {
     {{ANY, 4, 1, 1, 2, 1, 0}},
 };
 
+/* Tangents double the scores, the panels and forward's sums. There is no dBias. */
+static const tiling_table tangent_tilings = {
+    {{96, 8, 1, 1, 4, 1, 0}, {ANY, 8, 1, 1, 2, 1, 0}},
+    {{64, 8, 1, 1, 2, 2, 0}, {128, 8, 1, 1, 2, 1, 0}, {ANY, 2, 4, 1, 1, 1, 0}},
+    {{ANY, 8, 1, 1, 2, 1, 0}},
+};
+
+/* The same in fp32, with score options, or on AMD's cards. */
+static const tiling_table small_tangent_tilings = {
+    {{64, 4, 1, 1, 2, 1, 0}, {ANY, 4, 1, 1, 1, 1, 0}},
+    {{64, 4, 1, 1, 1, 1, 0}, {ANY, 2, 2, 1, 1, 1, 0}},
+    {{ANY, 4, 1, 1, 1, 1, 0}},
+};
+
 /* No AMD card was at hand to time: these are the sizes that compile without spills. */
 static const tiling_table amd_tilings = {
     {{ANY, 4, 1, 1, 2, 1, 0}},
@@ -97,6 +111,7 @@ rapt_portable_shape rapt_portable_options(const rapt_portable_request *r) {
                                  .masked = rapt_is_masked(p) || p->draft_mask.type,
                                  .dropout = p->dropout != 0.0f,
                                  .max_logit = r->role == RAPT_MAKES_OUT && p->max_logit.type,
+                                 .tangent = p->t_q.type != RAPT_ABSENT,
                                  .split = r->split,
                                  .key_rows = r->role == RAPT_MAKES_D_KV,
                                  .fused = r->fused,
@@ -109,6 +124,7 @@ static const tiling *preferred(const rapt_portable_request *r, const rapt_portab
     const tiling_table *table = featured ? &featured_tilings : &plain_tilings;
     if (s->q_type == RAPT_F32) table = &fp32_tilings;
     if (r->target->device == RAPT_HIP) table = &amd_tilings;
+    if (s->tangent) table = table == &plain_tilings ? &tangent_tilings : &small_tangent_tilings;
     const tiling *t = (*table)[r->role];
     while (t->widest < r->problem->dim_qk || t->widest < r->problem->dim_v) t++;
     return t;
@@ -158,6 +174,7 @@ static void derive(const rapt_portable_request *r, rapt_portable_shape *s) {
     int step = 16 * s->column_warps;
     int room = 128 * r->target->lanes * s->column_warps / (16 * s->row_blocks);
     int summed = sums_qk * round_up(dim_qk, step) + sums_v * round_up(dim_v, step);
+    if (s->tangent && r->role == RAPT_MAKES_OUT) summed *= 2;
     int slices = rapt_max(rapt_ceil_div(summed, room), 1);
     if (s->chunk) slices = rapt_ceil_div(rapt_max(sums_qk * dim_qk, sums_v * dim_v), s->chunk);
 
@@ -228,7 +245,7 @@ static void thin_warps(const rapt_portable_request *r, rapt_portable_shape *s) {
     if (!few && !(s->paged && s->slice_v > 96 && s->row_blocks > 1)) return;
     s->row_warps = few ? rapt_min(s->row_warps, 4) : rapt_min(s->row_warps * s->row_blocks, 8);
     s->row_blocks = 1;
-    s->hold = r->target->device == RAPT_CUDA && !s->chunk && s->q_type != RAPT_F32 &&
+    s->hold = r->target->device == RAPT_CUDA && !s->chunk && !s->tangent && s->q_type != RAPT_F32 &&
               s->dim_qk <= 128 && s->slice_v <= 128;
     derive(r, s);
 }
@@ -265,7 +282,7 @@ static rapt_status take_settings(const rapt_portable_request *r, rapt_portable_s
     bool simple = s->chunk || r->role == RAPT_MAKES_OUT;
     RAPT_TRY(rapt_portable_take_grid(r, simple ? 1 : 4, s));
     RAPT_TRY(take(given, "stages", 1, simple ? 1 : 2, &s->stages));
-    RAPT_TRY(take(given, "hold", 0, !s->chunk, &s->hold));
+    RAPT_TRY(take(given, "hold", 0, !s->chunk && !s->tangent, &s->hold));
     derive(r, s);
     return RAPT_OK;
 }
@@ -278,7 +295,7 @@ rapt_status rapt_portable_shape_for(const rapt_portable_request *r, rapt_portabl
     spare_registers(r, s);
     if (s->latent || !shrink_to_fit(r, s)) {
         adopt(s, &streamed_tiling);
-        s->chunk = s->q_type == RAPT_F32 ? 64 : 128;
+        s->chunk = s->q_type == RAPT_F32 || s->tangent ? 64 : 128;
         shrink_to_fit(r, s);
     }
     fill_processor(r, s);
@@ -312,6 +329,7 @@ void rapt_portable_describe(const rapt_portable_request *r, const rapt_portable_
 #define DEFINE(field, macro) rapt_define(v, #macro, s->field);
     RAPT_PORTABLE_FIELDS(DEFINE)
 #undef DEFINE
+    rapt_name_word(v, "tangent", s->tangent);
     rapt_name_text(v, "-%s-d%dx%d-%dx%d-w%dx%d", rapt_type_name(s->q_type), s->dim_qk, s->dim_v,
                    rapt_tile_rows(s), rapt_tile_columns(s), s->row_warps, s->column_warps);
     name_type(v, "kv", s->kv_type, s->q_type);
