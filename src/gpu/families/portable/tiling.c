@@ -146,6 +146,23 @@ static void spare_registers(const rapt_portable_request *r, rapt_portable_shape 
     if (full && rapt_needs_more_registers(r->target)) s->column_blocks--;
 }
 
+/* fp8 instructions take whole rows from shared memory, and 32 keys at a time. Weights that
+ * carry a factor for each token keep their 16 bits. */
+static int possible_fp8_type(const rapt_portable_request *r, const rapt_portable_shape *s) {
+    bool suits = r->role == RAPT_MAKES_OUT && rapt_is_fp8(s->q_type) && s->kv_type == s->q_type &&
+                 !s->token_descales && !s->tangent && !s->chunk && !s->hold &&
+                 s->column_blocks % 2 == 0;
+    return suits ? rapt_matrix_fp8(r->target) : RAPT_ABSENT;
+}
+
+/* Their tiles hold twice the keys in the same memory, and the widest one takes 128. */
+static void prefer_fp8(const rapt_portable_request *r, rapt_portable_shape *s) {
+    int type = possible_fp8_type(r, s);
+    if (!type || (r->settings && !rapt_setting(r->settings, "fp8", 1))) return;
+    s->fp8_type = type;
+    s->column_blocks = rapt_has_wide_matrix(r->target) ? 8 : 4;
+}
+
 /* The patch that takes the fewest loads and products, in the registers that S and dP leave. */
 static void choose_patch(rapt_portable_shape *s) {
     int rows = rapt_tile_columns(s) / 16;
@@ -171,7 +188,9 @@ static void derive(const rapt_portable_request *r, rapt_portable_shape *s) {
     int dim_v = (int)r->problem->dim_v;
     bool sums_qk = r->role == RAPT_MAKES_D_KV || r->role == RAPT_MAKES_D_Q;
     bool sums_v = r->role == RAPT_MAKES_D_KV || r->role == RAPT_MAKES_OUT;
-    int step = 16 * s->column_warps;
+    if (s->fp8_type) s->fp8_type = possible_fp8_type(r, s);
+    int depth = s->fp8_type ? 32 : 16;
+    int step = depth * s->column_warps;
     int room = 128 * r->target->lanes * s->column_warps / (16 * s->row_blocks);
     int summed = sums_qk * round_up(dim_qk, step) + sums_v * round_up(dim_v, step);
     if (s->tangent && r->role == RAPT_MAKES_OUT) summed *= 2;
@@ -180,7 +199,7 @@ static void derive(const rapt_portable_request *r, rapt_portable_shape *s) {
 
     s->slice_qk = s->chunk ? s->chunk : round_up(rapt_ceil_div(dim_qk, slices), step);
     s->slice_v = s->chunk ? s->chunk : round_up(rapt_ceil_div(dim_v, slices), step);
-    s->dim_qk = sums_qk ? slices * s->slice_qk : round_up(dim_qk, 16);
+    s->dim_qk = sums_qk ? slices * s->slice_qk : round_up(dim_qk, depth);
     s->dim_v = sums_v ? slices * s->slice_v : round_up(dim_v, 16);
     if (!sums_qk) s->slice_qk = 0;
     if (r->role == RAPT_MAKES_D_BIAS) s->slice_v = 0;
@@ -283,6 +302,9 @@ static rapt_status take_settings(const rapt_portable_request *r, rapt_portable_s
     RAPT_TRY(rapt_portable_take_grid(r, simple ? 1 : 4, s));
     RAPT_TRY(take(given, "stages", 1, simple ? 1 : 2, &s->stages));
     RAPT_TRY(take(given, "hold", 0, !s->chunk && !s->tangent, &s->hold));
+    int possible = possible_fp8_type(r, s), fp8 = possible && s->fp8_type;
+    RAPT_TRY(take(given, "fp8", 0, possible != RAPT_ABSENT, &fp8));
+    s->fp8_type = fp8 ? possible : RAPT_ABSENT;
     derive(r, s);
     return RAPT_OK;
 }
@@ -293,6 +315,7 @@ rapt_status rapt_portable_shape_for(const rapt_portable_request *r, rapt_portabl
     adopt(s, t);
     if (t[1].widest == t->widest && !fits(r, s)) adopt(s, t + 1);
     spare_registers(r, s);
+    prefer_fp8(r, s);
     if (s->latent || !shrink_to_fit(r, s)) {
         adopt(s, &streamed_tiling);
         s->chunk = s->q_type == RAPT_F32 || s->tangent ? 64 : 128;
@@ -337,6 +360,7 @@ void rapt_portable_describe(const rapt_portable_request *r, const rapt_portable_
     name_type(v, "out", s->narrow_type, s->q_type);
     if (s->chunk) rapt_name_text(v, "-chunk%d", s->chunk);
     if (s->occupancy > 1) rapt_name_text(v, "-occ%d", s->occupancy);
+    rapt_name_word(v, "fp8", s->fp8_type);
     rapt_name_word(v, "2stage", s->stages > 1);
     rapt_name_word(v, "hold", s->hold);
     rapt_name_word(v, "anyin", !s->wide_in);

@@ -9,7 +9,9 @@
  * A row's arithmetic depends on nothing but its own scores, in key tiles that count from the start
  * of its sequence, so every call is batch-invariant. Splits take those tiles in turn.
  *
- * With TANGENT each panel has its tangent too, and t_out's sums follow out's in one array. */
+ * With TANGENT each panel has its tangent too, and t_out's sums follow out's in one array. With
+ * FP8_TYPE, fp8.h takes the loads and both products. */
+#include "gpu/families/portable/device/fp8.h"
 #include "gpu/families/portable/device/store.h"
 #include "gpu/families/portable/device/tangent.h"
 #include "rules/descale.h"
@@ -25,6 +27,7 @@
 typedef struct row_state {
     float reference;
     float sum, t_sum, peak; /* over this lane's columns */
+    lift lifted;            /* with FP8_TYPE */
 } row_state;
 
 RAPT_INLINE bool is_huge(float reference) {
@@ -170,7 +173,7 @@ RAPT_INLINE void write_results(const rapt_portable_arguments *a, const work *w,
 
 RAPT_INLINE void load_keys(const rapt_problem *p, panel to, const source *k, const source *t_k,
                            int column) {
-    load_panel(p, to, k, column, 0);
+    load_input(p, to, k, column, 0, KEYS);
     if (TANGENT) load_panel(p, tangent_column_panels(0).qk, t_k, column, 0);
 }
 
@@ -187,10 +190,10 @@ RAPT_INLINE void forward(const rapt_portable_arguments *a) {
     source k = key_source(p, &w, &p->k, p->dim_qk, kv_head);
     source v = key_source(p, &w, &p->v, p->dim_v, kv_head);
     rapt_portable_map map = shared_map();
-    panel q_panel = panel_of(map.rows_qk, TILE_ROWS, DIM_QK);
-    panel k_panel = panel_of(map.columns_qk, TILE_COLUMNS, DIM_QK);
-    panel v_panel = panel_of(map.columns_v, TILE_COLUMNS, SLICE_V);
-    if (!CHUNK) load_panel(p, q_panel, &q, w.row, 0);
+    panel q_panel = input_panel(map.rows_qk, TILE_ROWS, DIM_QK, QUERIES);
+    panel k_panel = input_panel(map.columns_qk, TILE_COLUMNS, DIM_QK, KEYS);
+    panel v_panel = input_panel(map.columns_v, TILE_COLUMNS, SLICE_V, VALUES);
+    if (!CHUNK) load_input(p, q_panel, &q, w.row, 0, QUERIES);
     side t_keys = tangent_side_of(p, &w, true, w.head);
     panels t_rows = tangent_row_panels(), t_columns = tangent_column_panels(0);
     if (TANGENT && !CHUNK) load_tangents(p, &w, t_rows, false, w.head, w.row, 0);
@@ -205,11 +208,14 @@ RAPT_INLINE void forward(const rapt_portable_arguments *a) {
     stage_intervals(&w, &seen);
     const coordinates *parked = park(&w, &seen);
     float scale = rapt_is_fp8(KV_TYPE) ? rapt_score_scale(p, w.batch, kv_head) : p->scale;
+    if (FP8_TYPE) scale *= FP8_FACTOR * FP8_FACTOR;
     bool huge = false;
     row_state rows[OWN_ROWS];
     RAPT_EACH (y, OWN_ROWS) {
         rows[y].reference = rows[y].peak = -RAPT_INFINITY;
         rows[y].sum = rows[y].t_sum = 0.0f;
+        rows[y].lifted.factor = TOP_WEIGHT;
+        rows[y].lifted.reference = -RAPT_INFINITY;
     }
     rapt_sum out[(1 + TANGENT) * OUT_SUMS];
     clear_sums(out, (1 + TANGENT) * OUT_SUMS);
@@ -231,13 +237,14 @@ RAPT_INLINE void forward(const rapt_portable_arguments *a) {
         } else {
             await_loads();
         }
-        load_panel(p, v_panel, &v, at.column, dim);
+        load_input(p, v_panel, &v, at.column, dim, VALUES);
         if (TANGENT) load_panel(p, t_columns.v, &t_keys.v, at.column, dim);
         stage_bias(p, &w, at, 0);
         stage_filters(p, &w, at, 0);
         step next = {w.head, at.column + stride, false};
         next = skip_hidden(a, &w, next, stride, seen.any.end);
-        if (!CHUNK && !TANGENT) add_dots(s, q_panel, held, k_panel);
+        if (FP8_TYPE) add_fp8_dots(s, q_panel, k_panel);
+        if (!CHUNK && !TANGENT && !FP8_TYPE) add_dots(s, q_panel, held, k_panel);
         if (!CHUNK && TANGENT) add_dual_dots(s, t, q_panel, &t_rows.qk, k_panel, &t_columns.qk);
 
         await_loads();
@@ -260,6 +267,9 @@ RAPT_INLINE void forward(const rapt_portable_arguments *a) {
                 RAPT_EACH (x, OWN_COLUMNS) rows[y].t_sum += *score(t, y, x);
             }
             add_dual_values(out, out + OUT_SUMS, s, t, v_panel);
+        } else if (FP8_TYPE) {
+            RAPT_EACH (y, OWN_ROWS) lift_row(&rows[y].lifted, rows[y].reference, out, s, y);
+            add_fp8_values(out, s, v_panel);
         } else {
             multiply_scores(out, OUT_BLOCKS, s, columns_from(v_panel, 0));
         }
@@ -267,6 +277,8 @@ RAPT_INLINE void forward(const rapt_portable_arguments *a) {
     }
 
     await_loads();
+    RAPT_EACH (y, FP8_TYPE ? OWN_ROWS : 0)
+        scale_row(out, OUT_BLOCKS, y, rapt_divide(FP8_FACTOR, rows[y].lifted.factor));
     if (MAX_LOGIT) report_peak(p, &parked->w, rows);
     write_results(a, &parked->w, rows, out);
 }

@@ -18,6 +18,7 @@
     X(kv_type, KV_TYPE)                                                                            \
     X(d_out_type, D_OUT_TYPE)   /* 0 in forward */                                                 \
     X(narrow_type, NARROW_TYPE) /* of the results that are not fp32 */                             \
+    X(fp8_type, FP8_TYPE)       /* of forward's matrix instructions; 0 if they have 16 bits */     \
     X(wide_in, WIDE_IN)         /* every input is known to be rapt_is_wide */                      \
     X(wide_out, WIDE_OUT)       /* so is every result, and each has 16 bits */                     \
     X(regular, REGULAR)         /* see rapt_is_regular */                                          \
@@ -55,6 +56,10 @@ typedef struct rapt_portable_shape {
 /* fp32 is multiplied as three bf16 parts, each in a plane of its own. */
 #define RAPT_PARTS(q_type) ((q_type) == RAPT_F32 ? 3 : 1)
 
+/* The planes of a panel for fp8 instructions: see fp8.h. */
+#define RAPT_FP8_PLANES(q_type, fp8_type)                                                          \
+    ((q_type) == RAPT_E4M3_FNUZ && (fp8_type) == RAPT_E4M3 ? 2 : 1)
+
 /* Bytes in a row of a staged bias or mask. */
 #define RAPT_ARRAY_PITCH(keys, size) ((keys) * (size) + 16)
 
@@ -75,6 +80,7 @@ typedef struct rapt_portable_map {
     int columns_qk, columns_v, terms, t_columns_qk, t_columns_v, t_terms, bias, mask, cells;
     int stage_bytes;
     int probs, d_scores, t_d_scores, intervals;
+    int marks;  /* of the second planes of fp8 */
     int parked; /* the block's coordinates */
     int bytes;
 } rapt_portable_map;
@@ -90,9 +96,11 @@ RAPT_INLINE rapt_portable_map rapt_portable_map_of(rapt_portable_shape s) {
     int columns = 16 * s.column_warps * s.column_blocks;
     int queries = s.key_rows ? columns : rows;
     int keys = s.key_rows ? rows : columns;
-    int parts = RAPT_PARTS(s.q_type);
-    int qk_width = s.chunk ? s.chunk : s.dim_qk;
+    int parts = s.fp8_type ? RAPT_FP8_PLANES(s.q_type, s.fp8_type) : RAPT_PARTS(s.q_type);
+    int qk_width = s.chunk ? s.chunk : s.fp8_type ? s.dim_qk / 2 : s.dim_qk;
     int v_width = s.d_out_type && !s.chunk ? s.dim_v : s.slice_v;
+    int v_plane =
+        s.fp8_type ? v_width * RAPT_TILE_PITCH(columns / 2) : columns * RAPT_TILE_PITCH(v_width);
     int bias_pitch = s.bias_type ? RAPT_ARRAY_PITCH(keys, rapt_type_size(s.bias_type)) : 0;
     int scores = parts * rows * RAPT_TILE_PITCH(columns);
     bool shares = s.column_warps > 1;
@@ -106,7 +114,7 @@ RAPT_INLINE rapt_portable_map rapt_portable_map_of(rapt_portable_shape s) {
     map.t_rows_qk = rapt_take(&end, t_rows ? map.rows_v - map.rows_qk : 0);
     map.t_rows_v = rapt_take(&end, t_rows && s.key_rows ? map.t_rows_qk - map.rows_v : 0);
     map.columns_qk = rapt_take(&end, parts * columns * RAPT_TILE_PITCH(qk_width));
-    map.columns_v = rapt_take(&end, parts * columns * RAPT_TILE_PITCH(v_width));
+    map.columns_v = rapt_take(&end, parts * v_plane);
     map.terms = rapt_take(&end, s.d_out_type ? queries * (int)sizeof(rapt_row_terms) : 0);
     map.t_columns_qk = rapt_take(&end, s.tangent ? map.columns_v - map.columns_qk : 0);
     map.t_columns_v = rapt_take(&end, s.tangent && !s.key_rows ? map.terms - map.columns_v : 0);
@@ -120,6 +128,7 @@ RAPT_INLINE rapt_portable_map rapt_portable_map_of(rapt_portable_shape s) {
     map.d_scores = rapt_take(&end, shares || s.fused ? scores : 0);
     map.t_d_scores = rapt_take(&end, s.tangent && (shares || s.fused) ? scores : 0);
     map.intervals = rapt_take(&end, rows * 8);
+    map.marks = rapt_take(&end, s.fp8_type ? 3 * s.row_warps : 0);
 
     /* Results leave through the same memory: 16 rows for each warp, or a whole tile of dBias. */
     int widest = rapt_max(s.slice_qk, s.slice_v) / s.column_warps;
