@@ -29,6 +29,37 @@ RAPT_INLINE bool rapt_is_ragged(const rapt_sequences *s) {
     return s->offsets || s->starts || s->lengths || s->length_sums;
 }
 
+/* The only sequence that can hold a token, or -1 if there are none. */
+RAPT_INLINE int rapt_sequence_near(const rapt_problem *p, const rapt_sequences *s, int entry,
+                                   int token) {
+    if (!s->offsets) return entry;
+    int low = 0;
+    int high = (int)p->batch - 1;
+    while (low < high) {
+        int middle = low + (high - low + 1) / 2;
+        if (s->offsets[middle] <= token) {
+            low = middle;
+        } else {
+            high = middle - 1;
+        }
+    }
+    return high;
+}
+
+/* Whether there are so many packed sequences that most are tiny or empty, while some may be long.
+ * Programs of fixed shapes pad their offsets so. */
+RAPT_INLINE bool rapt_is_swarm(const rapt_problem *p) {
+    bool all_short = p->queries.max_length && p->queries.max_length <= 128;
+    return p->queries.offsets && p->keys.offsets && p->batch > 64 && 16 * p->batch > p->len_q &&
+           16 * p->batch > p->len_k && p->len_q > 128 && !all_short;
+}
+
+/* The number of sequences to choose kernels for. In a swarm the long ones would be the work. */
+RAPT_INLINE int64_t rapt_likely_batch(const rapt_problem *p) {
+    int64_t length = p->queries.max_length ? p->queries.max_length / 2 : 1024;
+    return rapt_is_swarm(p) ? p->len_q / length + 1 : p->batch;
+}
+
 /* All the room that sequence b has, after its left padding. */
 RAPT_INLINE rapt_span rapt_slot(const rapt_problem *p, const rapt_sequences *s, int tokens, int b) {
     int start = 0;

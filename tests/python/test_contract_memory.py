@@ -8,7 +8,7 @@ import torch
 import rapt
 from guarded import LAYOUTS, laid_out
 from samples import BF16, F32, INF, NAN, assert_same_bits, constant, int32, normal, problem
-from targets import PERSISTENT
+from targets import PERSISTENT, compare
 
 TENSORS = ("q", "k", "v", "d_out", "out", "d_q", "d_k", "d_v")
 
@@ -39,6 +39,28 @@ def test_garbage_outside_the_lengths(target, causal, garbage):
     clean = target.check(*(filled_outside(x, lengths, 0) for x in tensors), **options)
     dirty = target.run(*(filled_outside(x, lengths, garbage) for x in tensors), **options)
     assert_same_bits(dirty, clean)
+
+
+SWARMS = {
+    "padded": ([130, 1, 300, 64, *[0] * 200], None),
+    "scattered": ([*[0] * 70, 129, *[0] * 100, 3, 0, 0, 257, *[1] * 4, *[0] * 33, 70], None),
+    "unlike keys": ([200, 5, 0, 70, *[0] * 90, 65], [3, 260, 140, 0, *[0] * 90, 129]),
+}
+
+
+@pytest.mark.parametrize("name", SWARMS)
+def test_offsets_with_mostly_empty_sequences(target, name):
+    queries, keys = SWARMS[name]
+    lengths = torch.tensor([queries, keys or queries])
+
+    def options(lengths):
+        ends = torch.nn.functional.pad(lengths, (1, 0)).cumsum(1).int()
+        return {"q_offsets": ends[0], "k_offsets": ends[1], "causal": True}
+
+    *tensors, d_out = problem(sum(queries) + 3, sum(keys or queries), batch=None)
+    exact = target.exact(*tensors, d_out, **options(lengths[:, lengths.any(0)]))
+    for gradient in (None, d_out):
+        compare(exact, vars(target.run(*tensors, gradient, **options(lengths))))
 
 
 def test_garbage_in_the_bias_outside_the_lengths(target):

@@ -91,12 +91,12 @@ def _attend(
     is_packed = "q_offsets" in options
     heads_first = not is_packed and "key_indices" not in options
     heads_first = heads_first and query.stride(1) <= query.stride(2)
-    inputs = [x if heads_first else x.transpose(1, 2) for x in (query, key, value)]
+    q, k, v = (x if heads_first else x.transpose(1, 2) for x in (query, key, value))
     if is_packed:
-        inputs = [x.flatten(0, 1) for x in inputs]
+        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
     drops = "dropout" in options
     asked = {"return_probs": True, "return_dropout_mask": drops} if wants_weights else {}
-    results = rapt.attention(*inputs, heads_first=heads_first, **options, **asked)
+    results = rapt.attention(q, k, v, heads_first=heads_first, **options, **asked)
     out, *pairs = results if wants_weights else (results,)
     if is_packed:
         out = out.unflatten(0, (query.shape[0], query.shape[2]))

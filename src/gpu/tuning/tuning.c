@@ -97,8 +97,8 @@ static rapt_tuning_entry point_of(const char *arch, const rapt_problem *p, rapt_
         [RAPT_TUNE_DIM_V] = p->dim_v,
         [RAPT_TUNE_GROUP] = p->heads_q / p->heads_kv,
         [RAPT_TUNE_HEADS] = p->batch * p->heads_q,
-        [RAPT_TUNE_LEN_Q] = length_of(&p->queries, p->len_q, p->batch),
-        [RAPT_TUNE_LEN_K] = length_of(&p->keys, p->len_k, p->batch),
+        [RAPT_TUNE_LEN_Q] = length_of(&p->queries, p->len_q, rapt_likely_batch(p)),
+        [RAPT_TUNE_LEN_K] = length_of(&p->keys, p->len_k, rapt_likely_batch(p)),
     };
     rapt_tuning_entry entry = {0};
     snprintf(entry.arch, sizeof entry.arch, "%s", arch);

@@ -80,7 +80,7 @@ static const char *refusal(const rapt_target *target, const rapt_problem *p, rap
 /* The query tokens of the longest sequence, as far as the host can tell. */
 static int64_t longest_queries(const rapt_problem *p) {
     if (p->queries.max_length && rapt_is_ragged(&p->queries)) return p->queries.max_length;
-    return p->queries.offsets && p->len_q <= p->batch ? 1 : p->len_q;
+    return p->queries.offsets && p->len_q <= rapt_likely_batch(p) ? 1 : p->len_q;
 }
 
 /* The keys that one sequence's queries see, at most. */
@@ -102,7 +102,7 @@ static bool defers(const rapt_target *target, const rapt_problem *p, rapt_pass p
     (void)pass;
     int64_t tokens = longest_queries(p);
     if (p->splits > 1 || tokens <= RAPT_DECODE_MOST_TOKENS || may_be_mixed(p)) return false;
-    int64_t prefill_blocks = p->batch * p->heads_q * groups(tokens, PREFILL_ROWS);
+    int64_t prefill_blocks = rapt_likely_batch(p) * p->heads_q * groups(tokens, PREFILL_ROWS);
     bool starved = 3 * prefill_blocks < target->processors && seen_keys(p) >= 4 * tokens + 2048;
     return p->splits || !starved;
 }

@@ -15,7 +15,7 @@ bool rapt_hopper_stages_bias(const rapt_problem *p) {
 int64_t rapt_hopper_typical_length(const rapt_problem *p, const rapt_sequences *s, int64_t tokens) {
     int64_t longest = s->max_length ? s->max_length : tokens;
     /* Work grows with the square of a length, so the longer sequences count for more. */
-    int64_t twice_mean = 2 * tokens / p->batch + 1;
+    int64_t twice_mean = 2 * tokens / rapt_likely_batch(p) + 1;
     return s->offsets && twice_mean < longest ? twice_mean : longest;
 }
 

@@ -61,6 +61,13 @@ RAPT_INLINE int seek_sequence(const ticket_schedule *s, const rapt_problem *p, b
         if (passed < RAPT_LANES) return cursor->next_batch - RAPT_LANES + passed;
         if (cursor->next_batch >= p->batch) return -1;
 
+        /* After 32 empty sequences, jump over any more, unless their faults must be reported. */
+        const rapt_sequences *side = over_keys ? &p->keys : &p->queries;
+        if (side->offsets && cursor->next_batch && *first == cursor->begin && !p->faults) {
+            int next = rapt_sequence_near(p, side, 0, side->offsets[cursor->next_batch]);
+            cursor->next_batch = rapt_max(next, cursor->next_batch);
+        }
+
         int batch = cursor->next_batch + rapt_lane();
         int length = batch < p->batch ? side_length(p, over_keys, batch) : 0;
         uint32_t sum =

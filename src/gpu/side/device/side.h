@@ -1,27 +1,10 @@
-/* Steps that the side passes share: finding a token's sequence, and summing over a block. */
+/* Steps that the side passes share: testing a token's span, and summing over a block. */
 #ifndef RAPT_KERNELS_COMMON_SIDE_H
 #define RAPT_KERNELS_COMMON_SIDE_H
 
 #include "gpu/side/device/arguments.h"
 #include "gpu/side/device/piece.h"
 #include "rules/sequence.h"
-
-/* The only sequence that can hold a token, or -1 if there are none. */
-RAPT_INLINE int rapt_sequence_near(const rapt_problem *p, const rapt_sequences *s, int entry,
-                                   int token) {
-    if (!s->offsets) return entry;
-    int low = 0;
-    int high = (int)p->batch - 1;
-    while (low < high) {
-        int middle = low + (high - low + 1) / 2;
-        if (s->offsets[middle] <= token) {
-            low = middle;
-        } else {
-            high = middle - 1;
-        }
-    }
-    return high;
-}
 
 RAPT_INLINE bool rapt_span_has(rapt_span span, int token) {
     return token >= span.start && token < span.start + span.length;
