@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import torch
 
 import functions
+import oracle
 from guarded import LAYOUTS, Call, laid_out
 from samples import BF16, E4M3, F16, F32, INF, NAN, int32
 
@@ -169,6 +170,18 @@ for _name, _kinds in (("functions", ("score", "mask", "both")), ("one-function",
             without(_factors, "type", "dims"),
             serving=_use == "serving",
         )
+# Lists of keys among the other options, and the same on one latent head.
+LISTS = {"key_block": (1, 1, 3, 16, 64), "shared_list": SWITCH, "probs": (False,)}
+LATENT = {"type": ("bf16",), "dims": ((576, 512), (512, 512)), "heads": ("latent",)}
+LATENT |= dict.fromkeys((*SCORE_STEPS, "misaligned", "fp32_results", "qv", "append"), (False,))
+for _use, _factors in (("training", TRAINING | TRAINING_FREE), ("serving", SERVING | SERVING_FREE)):
+    for _name, _narrowed in (("lists", {"dims": WIDE_DIMS[:4]}), ("latent", LATENT)):
+        _listed = _factors | LISTS | _narrowed
+        SUITES[f"{_use}-{_name}"] = Suite(
+            {name: _listed[name] for name in ("type", "dims")},
+            without(_listed, "type", "dims"),
+            serving=_use == "serving",
+        )
 
 
 class Mix:
@@ -177,7 +190,7 @@ class Mix:
     def __init__(self, suite, seed, longest):
         self.choices = suite.choices(seed)
         self.c = c = SimpleNamespace(
-            **dict.fromkeys((*TRAINING, *SERVING, "function")) | self.choices
+            **dict.fromkeys((*TRAINING, *SERVING, *LISTS, "function")) | self.choices
         )
         self.rng = rng = random.Random(seed)
         # For the details that select a kernel: the same in all mixes of one configuration.
@@ -188,8 +201,14 @@ class Mix:
         self.dtype, self.batch = TYPES[c.type], rng.randint(1, most_sequences)
         self.kv_heads = 1 if c.heads == "one" else rng.randint(1 + (c.heads == "grouped"), 2)
         self.heads = self.kv_heads * (1 if c.heads == "equal" else rng.randint(2, 3))
+        if c.key_block:  # each query is a tile of its own
+            self.longest = longest // (16 if c.heads == "latent" else 4)
+        if c.heads == "latent":
+            self.kv_heads, self.heads = 1, rng.choice((5, 16, 64))
         self.options = {}
         tensors = self.cached_tensors() if suite.serving else self.training_tensors()
+        if c.heads == "latent":
+            tensors = (*tensors[:2], tensors[1][..., :512], *tensors[3:])
         self.add_band()
         self.add_scores()
         if c.function:
@@ -208,6 +227,8 @@ class Mix:
         small = ("lse", "stats", "max_logit", "probs", "d_bias", "d_sinks")
         layouts |= {name: rng.choice(LAYOUTS) for name in small}
         self.call = Call(*tensors, extras=extras, layouts=layouts, **self.options)
+        if c.key_block:
+            self.add_lists()
 
     def coin(self):
         return self.rng.random() < 0.5
@@ -409,6 +430,18 @@ class Mix:
             for name in ("seed", "offset"):
                 value = rng.getrandbits(63)
                 o[name] = torch.tensor([value]) if self.coin() else value
+
+    def add_lists(self):
+        """Those of tokens in no sequence hold an entry that would be a fault."""
+        call, block = self.call, self.c.key_block
+        problem = oracle.Problem(*call.inputs.values(), call.options)
+        heads, width = 1 if self.c.shared_list else self.kv_heads, self.upto(80 // block) + 1
+        blocks = torch.from_numpy(-(-problem.keys.length // block))[:, None, None, None]
+        places = 1.2 * self.uniform(self.batch, problem.queries.longest, heads, width)
+        lists = torch.where((places < 1) & (blocks > 0), places * blocks, -1).int()
+        lists = problem.queries.scatter(lists, problem.packed, 2**30)
+        call.options |= {"key_indices": laid_out(lists, self.layout()), "key_block": block}
+        call.gradients.pop("d_bias", None)
 
     def add_functions(self, seed):
         kind, o = self.c.function, self.options

@@ -58,6 +58,16 @@ def test_wide_mixes(target, suite):
 
 
 @pytest.mark.parametrize("use", ["training", "serving"])
+@pytest.mark.parametrize(("kind", "usual", "emulated"), [("lists", 40, 4), ("latent", 6, 1)])
+def test_mixes_with_lists_of_keys(target, use, kind, usual, emulated):
+    if target.family not in (None, "portable", "latent"):
+        pytest.skip(f"{target.family} takes no lists of keys")
+    seeds = range(sample(target, usual, emulated))
+    refused = assert_right(target, f"{use}-{kind}", seeds)
+    assert not refused or target.family == "latent"
+
+
+@pytest.mark.parametrize("use", ["training", "serving"])
 def test_mixes_with_one_pair_of_functions(target, use):
     seeds = range(sample(target, 40, 16))
     assert assert_right(target, f"{use}-one-function", seeds) < len(seeds)
