@@ -210,5 +210,5 @@ test-engines: extension build/tools/engines ## Run vLLM and SGLang on Rapt, on t
 
 test-gpu: extension ## Run the tests that need a GPU
 	@build/rapt info | grep -Eq '^(cuda|hip):0' || { $(subst exit 1,exit 0,$(call skip,no GPU)); }; \
-	build/rapt check && build/rapt check --kernels family=portable && \
+	build/rapt check && build/rapt check --kernels family=portable && build/rapt check tests/lists.tsv && \
 	{ ! build/rapt info | grep -q hopper || build/rapt check tests/hopper.tsv; } && $(pytest) -m gpu

@@ -29,6 +29,7 @@ RARE_CASES = (
     "--passes bwd --bias 1xHxQxK",
     "--passes fwd --heads 64 --heads-kv 1 --len-q 1 --len-k 4096",
     "--batch 4096 --len 49 --dim 32 --bias 1xHxQxK",
+    "--indices 4 --kernels family=portable",
     "--passes fwd --splits 4 --kernels family=portable",
 )
 FUNCTIONS = "--score-mod score*t[h] --mask-mod kv_idx<=q_idx --captured t:fp32:8:grad"

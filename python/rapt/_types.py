@@ -48,3 +48,4 @@ class Fault(enum.IntFlag):
     PAGE = 4
     ROTARY = 8
     READ = 16
+    INDEX = 32

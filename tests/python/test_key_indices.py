@@ -9,7 +9,6 @@ import rapt
 from guarded import Call
 from samples import F32, NAN, assert_close, assert_same_bits, int32, normal, problem
 
-FAULT_INDEX = 1 << 5
 
 
 def lists(q, heads, width, entries):
@@ -89,7 +88,7 @@ def test_a_bad_entry_is_skipped_and_reported(target, block, bad):
     wrong[0, 1, 0, 1] = 48 // block if isinstance(bad, str) else bad
     expected = target.run(q, k, v, d_out, key_indices=good, **options)
     got = target.run(q, k, v, d_out, key_indices=wrong, **options)
-    assert (int(expected.faults), int(got.faults)) == (0, FAULT_INDEX)
+    assert (int(expected.faults), int(got.faults)) == (0, rapt.Fault.INDEX)
     for name in ("out", "d_q", "d_k", "d_v"):
         assert_close(getattr(got, name), getattr(expected, name))
 
