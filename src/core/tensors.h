@@ -31,8 +31,7 @@ rapt_status rapt_tensor_check(const rapt_tensor *tensor, const rapt_tensor_rule 
                               rapt_stage stage);
 
 /* What a cache of DeepSeek's rows asks beyond that. `extent` is as in the tensor's rule. */
-rapt_status rapt_fp8_rows_check(const char *name, const rapt_tensor *cache,
-                                const int64_t extent[4]);
+rapt_status rapt_fp8_rows_check(const char *name, const rapt_tensor *t, const int64_t extent[4]);
 
 /* Checks every tensor of a problem whose sizes and options are valid. */
 rapt_status rapt_tensors_check(const rapt_problem *problem, rapt_pass pass, rapt_stage stage);

@@ -10,7 +10,6 @@ from guarded import Call
 from samples import F32, NAN, assert_close, assert_same_bits, int32, normal, problem
 
 
-
 def lists(q, heads, width, entries):
     """In no order, with repeats and gaps."""
     return torch.randint(-1, entries, (*q.shape[:-2], heads, width), dtype=torch.int32)

@@ -65,14 +65,14 @@ static rapt_status take_settings(const rapt_portable_request *r, rapt_portable_s
 static rapt_status shape_for(const rapt_portable_request *r, rapt_portable_shape *s) {
     static const struct {
         int row_warps, column_warps, row_blocks, column_blocks, chunk;
-    } tilings[] = {{2, 2, 2, 2, 0},   {4, 2, 1, 1, 0},   {2, 2, 1, 1, 0}, {1, 4, 1, 1, 0},
+    } tilings[] = {{2, 2, 2, 1, 0},   {4, 2, 1, 1, 0},   {2, 2, 1, 1, 0}, {1, 4, 1, 1, 0},
                    {1, 4, 2, 1, 128}, {1, 4, 1, 1, 128}, {1, 4, 1, 1, 64}};
     const rapt_problem *p = r->problem;
     *s = rapt_portable_options(r);
     s->regular = false;
     s->stages = 1;
     int rows = round_up(s->key_rows ? (int)p->key_block : rapt_group_size(p), 16);
-    /* Only plain scores in 16 bits leave the registers for four blocks of them. */
+    /* Only plain scores in 16 bits leave the registers for two blocks of rows. */
     bool plain = s->q_type != RAPT_F32 && !s->masked && !s->dropout &&
                  r->target->device == RAPT_CUDA && !(rapt_features_of(p) & RAPT_STEP_FEATURES);
     for (size_t i = !plain; i < sizeof tilings / sizeof *tilings; i++) {
