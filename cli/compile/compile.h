@@ -10,9 +10,11 @@
 typedef enum request_scope {
     SCOPE_CASE,    /* nothing, but on a card with any number of multiprocessors */
     SCOPE_LENGTHS, /* every batch and length */
-    SCOPE_KIND,    /* and every group of heads, band mask, layout and shape of bias */
-    SCOPE_GUESS,   /* the same, but it is no error if the problem is refused */
-    SCOPE_KERNEL,  /* nothing, and that is no error either */
+    SCOPE_TAKEN,   /* those of them that the family in its settings takes */
+    SCOPE_KIND,  /* every batch and length, and every group of heads, band mask, layout and shape of
+                    bias */
+    SCOPE_GUESS, /* the same, but it is no error if the problem is refused */
+    SCOPE_KERNEL, /* nothing, and that is no error either */
     SCOPE_COUNT
 } request_scope;
 
@@ -37,6 +39,8 @@ typedef struct kernel_list {
     wanted_kernel *kernels;
     int64_t count, capacity;
     rapt_tuning_table tuning; /* the entries in force, whose classes a sweep must reach */
+    bool passes_over;         /* a refused problem is no error, as the scope is SCOPE_TAKEN */
+    int64_t taken, refused;   /* such problems, for the architecture in hand */
 } kernel_list;
 
 /* requests.c. The caller frees *text, which has a line for each request. */

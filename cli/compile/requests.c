@@ -11,7 +11,8 @@
 #define HEADING "rapt-cases 1\n"
 #define ARCH_LIST_BYTES 512
 
-static const char *const scope_names[SCOPE_COUNT] = {"case", "lengths", "kind", "guess", "kernel"};
+static const char *const scope_names[SCOPE_COUNT] = {"case", "lengths", "taken",
+                                                     "kind", "guess",   "kernel"};
 
 void request_write(FILE *lines, const request *r) {
     fprintf(lines, "%s\t%s\t%s\t%s\t", r->archs, scope_names[r->scope], r->name, r->keys);
@@ -129,10 +130,10 @@ static void gather_case(const options *o, attention_case c, const char *archs, F
     attention_case plain = c;
     plain.kernels[0] = '\0';
     char *keys = case_keys_text(&plain);
-    request r = {archs, common || o->every_length ? SCOPE_LENGTHS : SCOPE_CASE, c.name, keys,
-                 own ? own : ""};
+    request r = {archs, o->every_length ? SCOPE_LENGTHS : SCOPE_CASE, c.name, keys, own ? own : ""};
     for (int64_t k = 0; k < larger(o->kernels.count, 1); k++) {
         if (o->kernels.count) r.settings = o->kernels.items[k];
+        if (common) r.scope = strstr(r.settings, "family=") ? SCOPE_TAKEN : SCOPE_LENGTHS;
         request_write(lines, &r);
     }
     free(keys);
@@ -197,7 +198,13 @@ rapt_status want_requests(kernel_list *list, const char *text, bool to_compile) 
     for (const char *at = s.archs; next_arch(&at, arch);) {
         RAPT_TRY(rapt_build_parse(arch, &s.build));
         if (to_compile) yield_to_relative(&s.build);
+        list->taken = list->refused = 0;
         RAPT_TRY(visit_requests(text, want_if_listed, &s));
+        if (list->refused && !list->taken) return RAPT_UNSUPPORTED;
+        if (list->refused)
+            fprintf(stderr,
+                    "rapt compile: on %s, the common cases that the family refuses are left out\n",
+                    arch);
         RAPT_TRY(want_merge_and_store(list, &s.build));
     }
     return RAPT_OK;

@@ -112,7 +112,13 @@ static rapt_status want_problem(kernel_list *list, const rapt_build *build,
                                 rapt_settings settings) {
     rapt_selection selection;
     const rapt_variant *variants[RAPT_MAX_SELECTED];
-    RAPT_TRY(rapt_select(&build->target, problem, pass, &settings, &selection));
+    rapt_status status = rapt_select(&build->target, problem, pass, &settings, &selection);
+    if (list->passes_over && status == RAPT_UNSUPPORTED) {
+        list->refused++;
+        return RAPT_OK;
+    }
+    RAPT_TRY(status);
+    list->taken += list->passes_over;
     int count = rapt_selection_variants(&selection, variants);
     RAPT_TRY(rapt_settings_all_taken(&settings, count ? variants[0]->name : "it"));
     for (int i = 0; i < count; i++) RAPT_TRY(want(list, build, variants[i]));
@@ -279,6 +285,7 @@ static rapt_status want_kind(kernel_list *list, const rapt_build *build, const r
 }
 
 rapt_status want_request(kernel_list *list, const rapt_build *build, const request *r) {
+    list->passes_over = r->scope == SCOPE_TAKEN;
     rapt_status status = is_kind(r) ? want_kind(list, build, r) : want_case(list, build, r, "");
     return r->scope >= SCOPE_GUESS ? RAPT_OK : status;
 }

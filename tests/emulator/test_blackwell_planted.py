@@ -127,6 +127,7 @@ FAULTS = {
         NOTHING,
         RACE,
     ),
+    "no wait for a record": ("forward", "block.h", call("rapt_wait", "RECORD_FULL"), NOTHING, RACE),
     "no proxy fence before a product": (
         "backward",
         "backward_scores.h",
@@ -154,8 +155,8 @@ FAULTS = {
 WAITS = {
     "forward": "Q_FULL K_FULL V_FULL Q_EMPTY SCORES_FULL FACTORS_FULL EARLY_WEIGHTS_FULL "
     "WEIGHTS_FULL OUT_FULL GAINS_FULL GAINS_EMPTY",
-    "backward": "KV_FULL KV_EMPTY D_OUT_FULL STAGE_EMPTY SCORES_FULL P_FULL DP_FULL DS_FULL "
-    "DQ_FULL DQ_EMPTY SUMS_FULL",
+    "backward": "KV_FULL KV_EMPTY Q_FULL D_OUT_FULL STAGE_EMPTY SCORES_FULL P_FULL DP_FULL "
+    "DS_FULL DQ_FULL DQ_EMPTY SUMS_FULL",
 }
 for _pass, _barriers in WAITS.items():
     for _barrier in _barriers.split():

@@ -104,7 +104,7 @@ static void require_order(const char *instruction, int column, emu_event before,
 }
 
 /* A product may overwrite what an earlier one of its thread has yet to read. The PTX manual of 9.1
- * does not promise that, but CUTLASS's attention and FlashAttention-4 rest on it. */
+ * does not promise that, but FlashAttention-4 rests on it. */
 static void write_cell(const char *instruction, cell *c, int column, emu_event event,
                        uint32_t shape) {
     if (!shape || c->shape != shape) require_order(instruction, column, c->write, true);

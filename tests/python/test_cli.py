@@ -295,3 +295,12 @@ def test_saving_follows_links_and_keeps_the_mode(save, tmp_path):
         assert path.is_symlink()
     assert "stages=2" in real.read_text() == (tmp_path / "new").read_text()
     assert real.stat().st_mode & 0o777 == 0o660
+
+
+def test_a_named_family_builds_those_common_variants_that_it_takes():
+    flags = ("--kernels", "family=blackwell", "--only", "bf16-*-causal-packed-g1", "--list")
+    run = rapt("compile", "--arch", "sm_100", *flags)
+    assert run.returncode == 0 and "are left out" in run.stderr, run.stderr
+    assert all(f"blackwell_{way}ward_bf16_d128v128" in run.stdout for way in ("for", "back"))
+    run = rapt("compile", "--arch", "sm_100,sm_90", *flags)
+    assert run.returncode == 2 and "pass on sm_90" in run.stderr, run.stderr
