@@ -31,17 +31,17 @@ RAPT_INLINE void rapt_tmem_fence_after(void) {
     asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory");
 }
 
-#define RAPT_EIGHT(constraint, x, n)                                                               \
-    constraint(x[n]), constraint(x[n + 1]), constraint(x[n + 2]), constraint(x[n + 3]),            \
-        constraint(x[n + 4]), constraint(x[n + 5]), constraint(x[n + 6]), constraint(x[n + 7])
+#define RAPT_EIGHT(constraint, x)                                                                  \
+    constraint((x)[0]), constraint((x)[1]), constraint((x)[2]), constraint((x)[3]),                \
+        constraint((x)[4]), constraint((x)[5]), constraint((x)[6]), constraint((x)[7])
 
 /* A whole warp runs the loads, the stores and their waits, with one address. */
 RAPT_INLINE void rapt_tmem_load32(float *x, uint32_t address) {
     asm volatile("tcgen05.ld.sync.aligned.32x32b.x32.b32 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9,"
                  " %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25,"
                  " %26, %27, %28, %29, %30, %31}, [%32];"
-                 : RAPT_EIGHT("=f", x, 0), RAPT_EIGHT("=f", x, 8), RAPT_EIGHT("=f", x, 16),
-                   RAPT_EIGHT("=f", x, 24)
+                 : RAPT_EIGHT("=f", x), RAPT_EIGHT("=f", x + 8), RAPT_EIGHT("=f", x + 16),
+                   RAPT_EIGHT("=f", x + 24)
                  : "r"(address)
                  : "memory");
 }
@@ -49,7 +49,7 @@ RAPT_INLINE void rapt_tmem_load32(float *x, uint32_t address) {
 RAPT_INLINE void rapt_tmem_store8(uint32_t address, const uint32_t *words) {
     asm volatile("tcgen05.st.sync.aligned.32x32b.x8.b32 [%0], {%1, %2, %3, %4, %5, %6, %7, %8};"
                  :
-                 : "r"(address), RAPT_EIGHT("r", words, 0)
+                 : "r"(address), RAPT_EIGHT("r", words)
                  : "memory");
 }
 
@@ -57,7 +57,7 @@ RAPT_INLINE void rapt_tmem_store16(uint32_t address, const uint32_t *words) {
     asm volatile("tcgen05.st.sync.aligned.32x32b.x16.b32 [%0], {%1, %2, %3, %4, %5, %6, %7, %8, %9,"
                  " %10, %11, %12, %13, %14, %15, %16};"
                  :
-                 : "r"(address), RAPT_EIGHT("r", words, 0), RAPT_EIGHT("r", words, 8)
+                 : "r"(address), RAPT_EIGHT("r", words), RAPT_EIGHT("r", words + 8)
                  : "memory");
 }
 
