@@ -26,6 +26,7 @@ KERNEL_FLAGS = [
 KERNEL_CHECKS = "--checks=-misc-redundant-expression"
 # For the kernels that no built-in case uses.
 RARE_CASES = (
+    "--dim 128 --kernels family=blackwell",
     "--passes bwd --bias 1xHxQxK",
     "--passes fwd --heads 64 --heads-kv 1 --len-q 1 --len-k 4096",
     "--batch 4096 --len 49 --dim 32 --bias 1xHxQxK",
@@ -66,7 +67,8 @@ def kernel_units(build):
     cases = {json.loads(line)["flags"] for line in output(RAPT, "check", "--list", "--json")}
     defines = dict(MERGE)
     for flags in (*sorted(cases), *RARE_CASES, FUNCTIONS):
-        command = ("compile", "--arch=sm_90,sm_80", "--list", "--verbose", *shlex.split(flags))
+        archs = "sm_100" if "blackwell" in flags else "sm_90,sm_80"
+        command = ("compile", f"--arch={archs}", "--list", "--verbose", *shlex.split(flags))
         for line in output(RAPT, *command):
             _, _, source, *options = line.split()
             defines.setdefault(source, [option for option in options if option.startswith("-D")])
