@@ -143,6 +143,15 @@ def test_a_bad_index_is_reported(on_device):  # noqa: F811
             attention(*inputs(), k_lengths=jnp.array([3, 12])).block_until_ready()
 
 
+def test_a_latent_cache_of_fp8_rows_is_both_k_and_v():
+    cache = torch.zeros(1, 8, 1, 656, dtype=torch.uint8)
+    cache[..., :512] = torch.randn(8, 1, 512).to(torch.float8_e4m3fn).view(torch.uint8)
+    cache[..., 512:528] = torch.ones(4).view(torch.uint8)
+    q, rows = normal(1, 2, 4, 576, dtype="bfloat16"), to_jax(cache)
+    wanted = rapt.attention(to_torch(q), cache, cache)
+    assert_alike(attention(q, rows, rows), to_jax(wanted), 2e-2)
+
+
 def test_empty_arrays(on_device):  # noqa: F811
     q, k, v = inputs()
     assert attention(q[:, :0], k, v).shape == (2, 0, 4, 16)

@@ -222,6 +222,17 @@ def test_a_changing_scale_or_rate_compiles_and_plans_nothing(device, attend):
     assert seen[1] == seen[-1]  # the compiler takes a number for constant until it has changed
 
 
+def test_a_changing_scale_is_not_frozen_into_a_cuda_graph(gpu):
+    q, k, v = qkv(gpu)
+
+    def function(scale):
+        return rapt.attention(2 * q, k, v, scale=scale) + 1
+
+    compiled = torch.compile(function, mode="reduce-overhead", fullgraph=True)
+    for step in range(1, 8):
+        assert_near(compiled(0.02 * step), function(0.02 * step))
+
+
 def timm_model(device):
     timm = pytest.importorskip("timm", reason="needs timm")
     model = timm.models.VisionTransformer(32, 8, embed_dim=64, depth=2, num_heads=2)
