@@ -38,6 +38,8 @@ MAY_INCLUDE = {
     "python/native/": ("src/core/fields.",),
 }
 GENERATED = {name: f"src/{name}" for name in ("gpu/prim/wgmma_generated.h", "rules/generated.h")}
+for _table in ("blackwell_checks", "blackwell_timings"):
+    GENERATED[f"{_table}.inc"] = f"cli/tune/{_table}.tsv"
 
 
 def includes_of(path):

@@ -79,8 +79,8 @@ RAPT_INLINE void rapt_tmem_multiply(int type, uint32_t sum, int width, rapt_tmem
 }
 
 /* The same for the elements from `first` to `end`, where those of `a` are in tensor memory. */
-RAPT_INLINE void rapt_tmem_multiply_held(int type, uint32_t sum, int width, uint32_t a, rapt_tmem_tile b,
-                                         int first, int end, bool add) {
+RAPT_INLINE void rapt_tmem_multiply_held(int type, uint32_t sum, int width, uint32_t a,
+                                         rapt_tmem_tile b, int first, int end, bool add) {
     const int step_elements = RAPT_TMEM_DEPTH_BYTES / rapt_type_size(type);
     RAPT_EACH (n, (end - first) / step_elements) {
         rapt_tmem_mma_held(type == RAPT_E4M3, sum, a + n * RAPT_TMEM_DEPTH_BYTES / 4,
