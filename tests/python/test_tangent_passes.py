@@ -96,8 +96,8 @@ def check(target, x, options=None, **how):
 
 @pytest.fixture(autouse=True)
 def has_tangents(target):
-    if target.family == "decode":
-        pytest.skip("the decode family has no tangent pass")
+    if target.family not in (None, "hopper", "portable"):
+        pytest.skip(f"the {target.family} family has no tangent pass")
 
 
 def skip_beyond_hopper(target, reason):
@@ -120,6 +120,28 @@ def test_several_tiles_of_grouped_heads(target, dtype, dim, causal):
 def test_other_types_and_head_dims(target, dtype, dims):
     skip_beyond_hopper(target, "these")
     check(target, draw(37, 70, (2, 1), dims, dtype, batch=(1,)), {"causal": True, "softcap": 4.0})
+
+
+@pytest.mark.parametrize(
+    ("family", "dim", "settings"),
+    [
+        ("hopper", 64, ("consumers=3 turns=0 counted=0", "")),
+        ("hopper", 72, ("tile_k=80 stages=2", "")),
+        ("portable", 64, ("row_warps=2 row_blocks=2", "row_warps=2 column_warps=2 row_blocks=2")),
+        ("portable", 64, ("chunk=32", "fused=0 stages=1")),
+    ],
+)
+def test_other_tilings(target, family, dim, settings):
+    if target.family != family:
+        pytest.skip(f"these are settings of the {family} family")
+    x = draw(260, 200, (2, 1), (dim, dim), batch=(1,))
+    check(target, x, {"causal": True, "reserved_sms": 1000}, settings=settings)
+
+
+def test_deterministic_mode_repeats_its_bits(target):
+    x = draw(40, 300, (2, 1), batch=(1,))
+    first, second = (run(target, x, {"deterministic": True})[0] for _ in range(2))
+    assert all(torch.equal(bits(first[name]), bits(second[name])) for name in first)
 
 
 def bias():

@@ -1,5 +1,9 @@
 """Forward-mode and second derivatives by each of PyTorch's ways, against unfused attention's."""
 
+import runpy
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch import func
@@ -275,3 +279,14 @@ def test_the_operators_have_their_shapes_and_no_derivatives():
     torch.library.opcheck(backward, arguments, {"results": "d_q d_v"}, test_utils=checks)
     with pytest.raises(rapt.UnsupportedError, match="this operator has no gradient"):
         forward(*x, *leaves(x))[2].sum().backward()
+
+
+def test_the_meanflow_example_matches_unfused_attention(device, passes, monkeypatch, capsys):
+    flags = f"--steps 12 --batch 8 --tokens 16 --device {device}"
+    monkeypatch.setattr(sys, "argv", ["meanflow.py", *flags.split()])
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "meanflow.py"))
+    assert example["main"]() is None
+    losses = [float(line.split()[1]) for line in capsys.readouterr().out.splitlines()[1:-1]]
+    assert losses[-1] < 0.8 * losses[0]
+    assert passes.count(FORWARD_TANGENT) == passes.count(BACKWARD) == 12 * example["LAYERS"]
+    assert len(passes) == 2 * 12 * example["LAYERS"]
