@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -172,6 +173,12 @@ def test_packing_masks_and_constants(device, name):
 def test_a_jvp_is_one_pass(passes, name):
     WAYS[name](rapt.attention, inputs(), inputs())
     assert passes == [FORWARD_TANGENT]
+
+
+def test_a_word_of_faults_may_be_written_before_a_tangent_is_differentiated():
+    faults = torch.zeros(1, dtype=torch.int32)
+    way = WAYS["gradient of the tangent"]
+    assert_same_derivatives(way, partial(rapt.attention, faults=faults), oracle.attention, inputs())
 
 
 def test_a_call_without_tangents_in_forward_mode_is_a_plain_one(passes):

@@ -187,6 +187,8 @@ def _fixed(named: Named, names: Iterable[str], reason: str) -> Named:
 
 def _with_constants(named: Named) -> Named:
     named = named | {name: named[name].detach() for name in _SAVED}
+    if named.get("faults") is not None:  # forward reports them, in place
+        named["faults"] = True
     for name, x in list(named.items()):
         if name in _schema.KINDS and isinstance(x, Tensor) and x.is_floating_point():
             named = _fixed(named, (name,), _constant(name))
