@@ -32,6 +32,7 @@ RARE_CASES = (
     "--batch 4096 --len 49 --dim 32 --bias 1xHxQxK",
     "--indices 4 --kernels family=portable",
     "--passes fwd --splits 4 --kernels family=portable",
+    "--passes fwd --tangents",
 )
 FUNCTIONS = "--score-mod score*t[h] --mask-mod kv_idx<=q_idx --captured t:fp32:8:grad"
 # No plan has this kernel.

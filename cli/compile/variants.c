@@ -217,8 +217,9 @@ static rapt_status want_scope(kernel_list *list, const rapt_build *build, const 
     return want_tuned_sizes(list, build, problem, pass, settings);
 }
 
-/* Gives each tensor a tangent that lies as it does. */
+/* Gives each tensor a tangent that lies as it does. The bias and the sinks become constants. */
 static void add_tangents(rapt_problem *p) {
+    p->d_bias = p->d_sinks = (rapt_tensor){0};
     p->t_q = p->q;
     p->t_k = p->k;
     p->t_v = p->v;

@@ -58,9 +58,15 @@ static const tiling_table tangent_tilings = {
     {{ANY, 8, 1, 1, 2, 1, 0}},
 };
 
-/* The same in fp32, with score options, or on AMD's cards. */
+static const tiling_table featured_tangent_tilings = {
+    {{ANY, 8, 1, 1, 2, 1, 0}},
+    {{128, 8, 1, 1, 1, 2, 0}, {ANY, 2, 4, 1, 1, 1, 0}},
+    {{ANY, 8, 1, 1, 1, 2, 0}},
+};
+
+/* In fp32, and on AMD's cards. */
 static const tiling_table small_tangent_tilings = {
-    {{64, 4, 1, 1, 2, 1, 0}, {ANY, 4, 1, 1, 1, 1, 0}},
+    {{ANY, 4, 1, 1, 1, 1, 0}},
     {{64, 4, 1, 1, 1, 1, 0}, {ANY, 2, 2, 1, 1, 1, 0}},
     {{ANY, 4, 1, 1, 1, 1, 0}},
 };
@@ -124,7 +130,9 @@ static const tiling *preferred(const rapt_portable_request *r, const rapt_portab
     const tiling_table *table = featured ? &featured_tilings : &plain_tilings;
     if (s->q_type == RAPT_F32) table = &fp32_tilings;
     if (r->target->device == RAPT_HIP) table = &amd_tilings;
-    if (s->tangent) table = table == &plain_tilings ? &tangent_tilings : &small_tangent_tilings;
+    if (s->tangent) table = featured ? &featured_tangent_tilings : &tangent_tilings;
+    if (s->tangent && (s->q_type == RAPT_F32 || r->target->device == RAPT_HIP))
+        table = &small_tangent_tilings;
     const tiling *t = (*table)[r->role];
     while (t->widest < r->problem->dim_qk || t->widest < r->problem->dim_v) t++;
     return t;
