@@ -119,6 +119,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--device", type=torch.device, default="cuda")
     args = parser.parse_args()
+    if args.device.type == "cuda":
+        print(torch.cuda.get_device_name(args.device), end="\n\n")
     print("| Head dim | Mask | Forward, ms | JVP, ms | Ratio | TFLOP/s | jvp-flash-attention, ms |")
     print("|---|---|---|---|---|---|---|")
     for dim in (64, 128):
