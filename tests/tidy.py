@@ -31,6 +31,7 @@ RARE_CASES = (
     "--passes fwd --heads 64 --heads-kv 1 --len-q 1 --len-k 4096",
     "--batch 4096 --len 49 --dim 32 --bias 1xHxQxK",
     "--indices 4 --kernels family=portable",
+    "--indices 4 --key-block 64",
     "--passes fwd --splits 4 --kernels family=portable",
     "--passes fwd --tangents",
 )

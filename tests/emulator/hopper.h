@@ -69,14 +69,6 @@ RAPT_INLINE rapt_bytes16 rapt_load_fresh16(const rapt_bytes16 *at) {
     return *at;
 }
 
-RAPT_INLINE void rapt_store16_hinted(rapt_bytes16 *at, rapt_bytes16 x, uint64_t) {
-    *at = x;
-}
-
-RAPT_INLINE void rapt_atomic_add4_hinted(float *at, const float x[4], uint64_t) {
-    rapt_atomic_add4(at, x);
-}
-
 #define rapt_prefetch_map emu_check_map
 #define rapt_bulk_load emu_bulk_load
 #define rapt_stores_commit emu_stores_commit

@@ -174,8 +174,16 @@ for _name, _kinds in (("functions", ("score", "mask", "both")), ("one-function",
 LISTS = {"key_block": (1, 1, 3, 16, 64), "shared_list": SWITCH, "probs": (False,)}
 LATENT = {"type": ("bf16",), "dims": ((576, 512), (512, 512)), "heads": ("latent",)}
 LATENT |= dict.fromkeys((*SCORE_STEPS, "misaligned", "fp32_results", "qv", "append"), (False,))
+# What the lists family takes.
+NOT_BLOCKS = (*NOT_BRIEF, "bias", "mask", "deterministic", "qv", "drafts", "token_descales")
+BLOCKS = {"type": ("bf16",), "dims": ((128, 128),), "key_block": (16, 24, 64, 128)}
+BLOCKS |= dict.fromkeys(NOT_BLOCKS, (False,)) | {"mode": (None, "invariant")}
 for _use, _factors in (("training", TRAINING | TRAINING_FREE), ("serving", SERVING | SERVING_FREE)):
-    for _name, _narrowed in (("lists", {"dims": WIDE_DIMS[:4]}), ("latent", LATENT)):
+    for _name, _narrowed in (
+        ("lists", {"dims": WIDE_DIMS[:4]}),
+        ("latent", LATENT),
+        ("blocks", BLOCKS if _use == "serving" else without(BLOCKS, "mode")),
+    ):
         _listed = _factors | LISTS | _narrowed
         SUITES[f"{_use}-{_name}"] = Suite(
             {name: _listed[name] for name in ("type", "dims")},

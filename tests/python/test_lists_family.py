@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+import soak
 from caches import dense_cache, offsets_of, paged
 from functions import Written
 from guarded import Call
 from samples import BF16, F16, F32, assert_same_bits, int32, problem
-from targets import EMULATING, TARGETS, compare
+from targets import EMULATING, SLOW, TARGETS, compare
 
 INDEX_FAULT, PAGE_FAULT, OFFSET_FAULT = 1 << 5, 1 << 2, 1 << 0
 # Several rounds of several sections, and blocks with more picks than a tile takes.
@@ -87,6 +88,14 @@ def test_options_over_one_list_for_all_heads(card, options):
     tensors = problem(40, 150, batch=2, heads=4, kv_heads=2, dim=128)
     lists = random_lists(2, 40, 1, 3, blocks=3)
     check(card, *tensors, key_indices=lists, key_block=64, settings=SMALL, **options)
+
+
+@pytest.mark.parametrize("use", ["training", "serving"])
+def test_mixes_of_options(card, use):
+    for seed in range(12 if EMULATING and not SLOW else 150):
+        mix = soak.make(card, f"{use}-blocks", seed, longest=800)
+        kernels = str(soak.check(card, mix, seed))
+        assert "portable" not in kernels, f"seed {seed}: {mix}"
 
 
 def packed(queries, keys):

@@ -150,20 +150,6 @@ RAPT_INLINE rapt_bytes16 rapt_load_fresh16(const rapt_bytes16 *at) {
     return rapt_bytes16{{x.x, x.y, x.z, x.w}};
 }
 
-/* A store and rapt_atomic_add4, with one of the RAPT_EVICT_ policies. */
-RAPT_INLINE void rapt_store16_hinted(rapt_bytes16 *at, rapt_bytes16 x, uint64_t policy) {
-    asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;"
-                 :
-                 : "l"(at), "r"(x.word[0]), "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3]),
-                   "l"(policy));
-}
-
-RAPT_INLINE void rapt_atomic_add4_hinted(float *at, const float x[4], uint64_t policy) {
-    asm volatile("red.global.add.L2::cache_hint.v4.f32 [%0], {%1, %2, %3, %4}, %5;"
-                 :
-                 : "l"(at), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]), "l"(policy));
-}
-
 RAPT_INLINE void rapt_increment_release(int *at) {
     asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(at) : "memory");
 }

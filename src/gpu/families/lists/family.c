@@ -6,7 +6,9 @@
 #include <string.h>
 
 #define DEVICE "gpu/families/lists/device/"
-#define MIB ((int64_t)1 << 20)
+
+/* Of a round's parts. With half as much, the rounds' ragged ends would cost 8% of the time. */
+#define ROUND_BYTES ((int64_t)1 << 30)
 
 /* In a smaller block, most of each product would be padding. */
 #define SMALLEST_BLOCK 16
@@ -80,43 +82,42 @@ static const char *refusal(const rapt_target *target, const rapt_problem *p, rap
     return rapt_persistent_misfit(p, pass);
 }
 
-static void choose_main(const rapt_problem *p, rapt_settings *settings, rapt_choice *choice,
-                        rapt_status *status) {
+/* As many as fit a multiprocessor's registers and shared memory, of which the driver takes 1 KiB
+ * for each. */
+static int processor_blocks(const rapt_problem *p, const rapt_choice *choice, int piece_keys) {
+    bool wide = p->dim_qk > 128 || p->dim_v > 128 || piece_keys > 64;
+    int most = choice->pass == RAPT_BACKWARD ? 128 / piece_keys : 3 - wide;
+    return rapt_min(most, (choice->target.shared_bytes + 1024) /
+                              (choice->variants[MAIN].shared_bytes + 1024));
+}
+
+static void choose_main(const rapt_problem *p, rapt_settings *settings, rapt_choice *choice) {
     lists_config *c = (lists_config *)choice->config;
     bool backward = choice->pass == RAPT_BACKWARD;
     int dim_qk = slices(p->dim_qk) * LISTS_SLICE, dim_v = slices(p->dim_v) * LISTS_SLICE;
-    c->piece_keys = rapt_ranged_setting(settings, "tile_k", p->key_block % 128 == 0 ? 128 : 64, 64,
-                                        128, status);
+    c->piece_keys = p->key_block % 128 == 0 ? 128 : 64;
     rapt_variant *v = &choice->variants[MAIN];
     rapt_start_specific(v, backward ? DEVICE "backward.cu" : DEVICE "forward.cu",
                         backward ? "lists_backward" : "lists_forward",
                         backward ? 2 * c->piece_keys : LISTS_THREADS);
     v->shared_bytes = lists_layout_of(backward, c->piece_keys, dim_qk, dim_v).bytes;
-    /* The driver takes 1 KiB for each block. Registers allow no more than `most`. */
-    int most = backward                                            ? 128 / c->piece_keys
-               : dim_qk > 128 || dim_v > 128 || c->piece_keys > 64 ? 2
-                                                                   : 3;
-    most = rapt_min(most, (choice->target.shared_bytes + 1024) / (v->shared_bytes + 1024));
-    c->processor_blocks = rapt_ranged_setting(settings, "blocks", most, 1, 4, status);
+    c->processor_blocks = processor_blocks(p, choice, c->piece_keys);
     rapt_define_number(v, "DIM_QK", "_d", dim_qk);
     rapt_define_number(v, "DIM_V", "x", dim_v);
     rapt_define_number(v, "TILE_K", "_k", c->piece_keys);
-    rapt_define_number(v, "BLOCKS", "_b", c->processor_blocks);
-    rapt_define_number(v, "STREAMS", "_s",
-                       rapt_ranged_setting(settings, "streams", 1, 0, 2, status));
+    rapt_define(v, "BLOCKS", c->processor_blocks);
+    if (backward) rapt_define_number(v, "FENCES", "_f", rapt_setting(settings, "fences", 1));
     rapt_define_type(v, "TYPE", NULL, p->q.type, RAPT_ABSENT);
     rapt_define_steps(v, p, offsetof(lists_arguments, p));
 }
 
-static void choose_others(const rapt_problem *p, rapt_settings *settings, rapt_choice *choice) {
+static void choose_others(const rapt_problem *p, rapt_choice *choice) {
     bool backward = choice->pass == RAPT_BACKWARD;
     rapt_variant *v = choice->variants;
     rapt_start_specific(&v[INVERT], DEVICE "invert.cu", "lists_invert", LISTS_INVERT_THREADS);
     v[INVERT].shared_bytes = LISTS_INVERT_SHARED_BYTES;
     rapt_start_specific(&v[COMBINE], DEVICE "combine.cu", "lists_combine", LISTS_THREADS);
     rapt_define_number(&v[COMBINE], "SLICES", "_s", slices(backward ? p->dim_qk : p->dim_v));
-    rapt_define_number(&v[COMBINE], "COMBINE_BLOCKS", "_b",
-                       rapt_setting(settings, "combine_blocks", 4));
     rapt_define_option(&v[COMBINE], "BACKWARD", "dq", backward);
     if (!backward) return;
     rapt_start_specific(&v[PREPARE], DEVICE "prepare.cu", "lists_prepare", LISTS_THREADS);
@@ -135,22 +136,22 @@ static void choose_sizes(const rapt_problem *p, rapt_settings *settings, rapt_ch
     int64_t lists = head_lists(p) * p->heads_kv, picks = list_picks(p, c->piece_keys);
     int64_t group = rapt_group_size(p);
     int64_t gathered = 2 * group * (p->dim_qk + (choice->pass == RAPT_BACKWARD ? p->dim_v : 0));
-    int64_t round = within(1024 * MIB / (picks * part_bytes(p, choice->pass)), 1, lists);
-    int64_t section = within(choice->target.l2_bytes / 3 / gathered, 1, round);
-    section = rapt_ranged_setting(settings, "section_lists", (int)section, 1, MOST_NUMBERS, status);
+    int64_t round = within(ROUND_BYTES / (picks * part_bytes(p, choice->pass)), 1, lists);
+    int64_t sections = groups(round, within(choice->target.l2_bytes / 3 / gathered, 1, round));
+    int64_t section = rapt_ranged_setting(settings, "section_lists", (int)groups(round, sections),
+                                          1, MOST_NUMBERS, status);
     c->section_lists = (int)within(section, 1, lists);
-    int64_t sections = rapt_ranged_setting(settings, "round_sections", (int)groups(round, section),
-                                           1, MOST_NUMBERS, status);
+    sections = rapt_ranged_setting(settings, "round_sections", (int)groups(round, section), 1,
+                                   MOST_NUMBERS, status);
     sections = within(sections, 1, groups(lists, c->section_lists));
     c->round_lists = (int)(sections * c->section_lists);
 
-    /* Long tiles save reads of K and V, but each block should have several, to end with the rest.
-     */
+    /* Long tiles save reads of K and V, but blocks end together only if each takes several. */
     int64_t round_picks = within(c->round_lists, 1, lists) * picks;
     int64_t blocks = (int64_t)choice->target.processors * c->processor_blocks;
     int64_t rows = within(round_picks * group / (8 * blocks), 256, 2048) & -LISTS_STEP_ROWS;
     c->tile_picks = rapt_ranged_setting(settings, "tile_picks", (int)within(rows / group, 1, rows),
-                                        1, 1 << 16, status);
+                                        1, MOST_NUMBERS / (int)group, status);
     c->round_tiles = (int)round_picks;
 }
 
@@ -175,8 +176,8 @@ static void reserve_workspace(const rapt_problem *p, rapt_choice *choice) {
 
 static rapt_status choose(const rapt_problem *p, rapt_settings *settings, rapt_choice *choice) {
     rapt_status status = RAPT_OK;
-    choose_main(p, settings, choice, &status);
-    choose_others(p, settings, choice);
+    choose_main(p, settings, choice);
+    choose_others(p, choice);
     choose_sizes(p, settings, choice, &status);
     reserve_workspace(p, choice);
     return status;

@@ -123,7 +123,9 @@ RAPT_INLINE void add_gradients(const lists_arguments *a, const tile_row rows[2],
     if (GROUPS == 1)
         rapt_multiply_across<TYPE>(dq, ds, rapt_operand_at(AT.k, TILE_K), TILE_K / 16, false);
 
-    /* Wait for every warp's P and dS. */
+    /* Wait for every warp's P and dS. The barrier is named, since two warpgroups come to it in
+     * different copies of this. */
+    if (FENCES == 1) rapt_copy_wait(0);
     rapt_publish_shared();
     rapt_named_sync(1, GROUPS * RAPT_GROUP_THREADS);
     if (GROUPS > 1 && makes_dq) multiply_shared_ds(dq);
@@ -147,6 +149,10 @@ RAPT_INLINE void take_steps(const lists_arguments *a, const open_tile *t, key_gr
     int pick = pick_at(a, t, lane_row()), next = pick_at(a, t, LISTS_STEP_ROWS + lane_row());
     copy_keys(a, t, AT.k + own_keys(), AT.v + own_keys());
     fetched_row fetched = start_step(a, t, 0, pick);
+    if (FENCES == 1) {
+        rapt_copy_wait(0);
+        rapt_publish_shared();
+    }
 
     for (int first = 0; first < t->rows; first += LISTS_STEP_ROWS) {
         float s[SCORES], dp[SCORES];
@@ -155,8 +161,10 @@ RAPT_INLINE void take_steps(const lists_arguments *a, const open_tile *t, key_gr
 
         /* Wait for every warp's rows. The last step's products have then ended, which frees the
          * other stage, P and dS. */
-        rapt_copy_wait(0);
-        rapt_publish_shared();
+        if (FENCES == 2) {
+            rapt_copy_wait(0);
+            rapt_publish_shared();
+        }
         rapt_barrier();
 
         /* Start S = Q K' and dP = dO V', and then the next step's copies. */
@@ -206,8 +214,7 @@ RAPT_INLINE void add_row(float *to, const float *sum, int dim, int half) {
     RAPT_EACH (n, dim / 16) {
         const float *x = sum + 8 * n + 2 * half;
         const float quad[4] = {x[0], x[1], x[4], x[5]};
-        rapt_atomic_add4_hinted(to + 16 * n, quad,
-                                STREAMS > 1 ? RAPT_EVICT_FIRST : RAPT_EVICT_NORMAL);
+        rapt_atomic_add4(to + 16 * n, quad);
     }
 }
 

@@ -13,7 +13,7 @@ typedef struct looked_up {
 
 RAPT_INLINE looked_up look_up(const lists_arguments *a, bool exists, int pick, int head) {
     looked_up found = {exists, 0.0f, {-RAPT_INFINITY, 0.0f}};
-    int64_t row = part_of(a, pick, head, SLICES).row;
+    int64_t row = part_row(a, pick, head);
     if (exists) found.unit = a->units[row];
     if (exists && !BACKWARD) found.total = a->totals[row];
     return found;
@@ -35,7 +35,7 @@ RAPT_INLINE void add_parts(const lists_arguments *a, int first_pick, int head, l
     uint32_t existing = (uint32_t)(rapt_ballot(own.exists) >> first_lane);
     rapt_bytes16 shares[LISTS_ROW_LANES][MOST_SLICES];
     RAPT_EACH (n, LISTS_ROW_LANES) {
-        const rapt_bytes16 *from = part_of(a, first_pick + n, head, SLICES).share;
+        const rapt_bytes16 *from = part_share(a, first_pick + n, head, SLICES);
         RAPT_EACH (slice, SLICES) {
             shares[n][slice] = rapt_bytes16{};
             if (existing >> n & 1) shares[n][slice] = from[slice * part_slice_stride(a)];
@@ -99,4 +99,4 @@ RAPT_INLINE void combine(const lists_arguments *a) {
     }
 }
 
-RAPT_KERNEL(combine, lists_arguments, LISTS_THREADS, SLICES > 4 ? 2 : COMBINE_BLOCKS)
+RAPT_KERNEL(combine, lists_arguments, LISTS_THREADS, SLICES > 4 ? 2 : 4)

@@ -84,7 +84,7 @@ RAPT_INLINE void take_tile(const lists_arguments *a, const open_tile *t) {
         RAPT_EACH (half, 2) {
             totals[half].sum = rapt_lanes_sum(totals[half].sum, LISTS_ROW_LANES);
             if (rows[half].pick != NO_PICK && rapt_lane() % LISTS_ROW_LANES == 0)
-                a->totals[part_of(a, rows[half].pick, rows[half].head, 0).row] = totals[half];
+                a->totals[part_row(a, rows[half].pick, rows[half].head)] = totals[half];
         }
         rapt_products_wait(0);
         rapt_pin(out, DIM_V / 2);

@@ -59,22 +59,20 @@ RAPT_INLINE int picked_piece(const lists_arguments *a, const list_unit *unit, in
     return seen.begin < seen.end ? piece : RAPT_NO_KEY;
 }
 
-/* Where one head's row of a pick's part lies: in `units` and `totals`, and this lane's share of
- * its first slice. */
-typedef struct part_place {
-    int64_t row;
-    rapt_bytes16 *share;
-} part_place;
+/* Where one head's row of a pick's part lies in `units` and `totals`. */
+RAPT_INLINE int64_t part_row(const lists_arguments *a, int pick, int head) {
+    return (int64_t)(pick - a->round * a->round_lists * a->list_picks.value) * a->group.value +
+           head;
+}
+
+/* This lane's share of that row's first slice. */
+RAPT_INLINE rapt_bytes16 *part_share(const lists_arguments *a, int pick, int head, int slices) {
+    return (rapt_bytes16 *)a->parts + (part_row(a, pick, 0) * slices + head) * LISTS_ROW_LANES +
+           rapt_lane() % LISTS_ROW_LANES;
+}
 
 RAPT_INLINE int part_slice_stride(const lists_arguments *a) {
     return a->group.value * LISTS_ROW_LANES;
-}
-
-RAPT_INLINE part_place part_of(const lists_arguments *a, int pick, int head, int slices) {
-    int64_t first =
-        (int64_t)(pick - a->round * a->round_lists * a->list_picks.value) * a->group.value;
-    int64_t quad = (first * slices + head) * LISTS_ROW_LANES + rapt_lane() % LISTS_ROW_LANES;
-    return part_place{first + head, (rapt_bytes16 *)a->parts + quad};
 }
 
 /* This lane's first quad of a key's sums. Keys are numbered as lists are. */

@@ -15,7 +15,6 @@
 #define GROUP_KEYS (TILE_K / GROUPS)
 #define SCORES (GROUP_KEYS / 2)
 #define NO_PICK (-1)
-#define STREAMED (STREAMS ? RAPT_EVICT_FIRST : RAPT_EVICT_NORMAL)
 
 typedef struct open_tile {
     list_unit unit;
@@ -125,11 +124,12 @@ RAPT_INLINE void copy_keys(const lists_arguments *a, const open_tile *t, int k, 
     }
 }
 
-/* The row that one half of this thread's registers holds, in the step that starts at `first`. */
+/* The lane that looks after the row which one half of this thread's registers holds. */
 RAPT_INLINE int lane_of_half(int half) {
     return rapt_thread_row(half) % WARP_ROWS;
 }
 
+/* That row, in the step that starts at `first`. */
 RAPT_INLINE tile_row held_row(const lists_arguments *a, const open_tile *t, int first,
                               int lane_pick, int half) {
     return row_of(a, t, first + rapt_thread_row(half),
@@ -190,15 +190,16 @@ RAPT_INLINE void write_part(const lists_arguments *a, tile_row row, const float 
     float inverse = rapt_bits_float(2 * one - unit);
     if (row.pick == NO_PICK) return;
 
-    part_place to = part_of(a, row.pick, row.head, dim / LISTS_SLICE);
-    if (rapt_lane() % LISTS_ROW_LANES == 0) a->units[to.row] = rapt_bits_float(unit);
+    rapt_bytes16 *to = part_share(a, row.pick, row.head, dim / LISTS_SLICE);
+    if (rapt_lane() % LISTS_ROW_LANES == 0)
+        a->units[part_row(a, row.pick, row.head)] = rapt_bits_float(unit);
     RAPT_EACH (slice, dim / LISTS_SLICE) {
         rapt_bytes16 share;
         RAPT_EACH (n, 4) {
             const float *pair = sum + 16 * slice + 4 * n + 2 * half;
             share.word[n] = rapt_pack(RAPT_F16, pair[0] * inverse, pair[1] * inverse);
         }
-        rapt_store16_hinted(to.share + slice * part_slice_stride(a), share, STREAMED);
+        to[slice * part_slice_stride(a)] = share;
     }
 }
 
