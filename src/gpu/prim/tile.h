@@ -11,10 +11,11 @@
 typedef struct rapt_tile {
     int base; /* bytes into shared memory, a multiple of 16; of 128 for speed */
     int width;
+    bool packed; /* its rows of 32 numbers are swizzled too, and take 64 bytes */
 } rapt_tile;
 
 RAPT_INLINE rapt_tile rapt_tile_of(int base, int width) {
-    rapt_tile tile = {base, width};
+    rapt_tile tile = {base, width, false};
     return tile;
 }
 
@@ -22,6 +23,10 @@ RAPT_INLINE rapt_tile rapt_tile_of(int base, int width) {
  * of 8, and `column` has no bit in common with `near_column`. Pass what varies by lane as the near
  * parts: then an unrolled loop needs few address registers. Eight columns stay together. */
 RAPT_INLINE int rapt_tile_near(rapt_tile tile, int row, int column, int near_row, int near_column) {
+    if (tile.packed) {
+        int inside = (near_row * 64 + (2 * near_column ^ (near_row & 6) << 3)) ^ 2 * column;
+        return tile.base + row * 64 + inside;
+    }
     int pitch = RAPT_TILE_PITCH(tile.width);
     if (tile.width % 64)
         return tile.base + (row * pitch + 2 * column) + (near_row * pitch + 2 * near_column);

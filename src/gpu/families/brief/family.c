@@ -85,12 +85,19 @@ static const char *refusal(const rapt_target *target, const rapt_problem *p, rap
 }
 
 static bool defers(const rapt_target *target, const rapt_problem *p, rapt_pass pass) {
+    enum { WORTH_COMPILING = 512 /* tiles of 64 queries */, DECODED_QUERIES = 16 };
+    if (p->batch * p->heads_q * rapt_ceil_div((int)p->len_q, 64) < WORTH_COMPILING) return true;
+    /* The decode family reads keys once for all the heads that share them. */
+    if (pass == RAPT_FORWARD && p->len_q <= DECODED_QUERIES && p->len_k > p->len_q &&
+        p->heads_q > p->heads_kv) {
+        return true;
+    }
     rapt_brief_shape s;
     rapt_brief_shape_for(target, p, pass, &(rapt_settings){0}, &s);
-    /* A small call is not worth a compilation. */
-    if (p->batch * p->heads_q * rapt_ceil_div((int)p->len_q, 64) < 2048) return true;
-    if (s.key_tiles == 1) return false;
-    return strcmp(target->arch, "sm_90") != 0 || s.dim > 32 || s.keeps_keys ||
+    /* Others' tiles of 128 by 128 are as fast once they are nearly full, unless they load a bias.
+     */
+    if (s.key_tiles == 1) return s.key_blocks > 6 && p->len_q > 64 && !p->bias.type;
+    return strcmp(target->arch, "sm_90") != 0 || s.dim > 64 || s.keeps_keys ||
            !rapt_brief_is_shared(p, &p->bias);
 }
 
@@ -109,6 +116,15 @@ static int quickest_walk(int length, int64_t walkers, int64_t slots, double star
         best = walk;
     }
     return best;
+}
+
+/* A short walk lets the card deal blocks out as others end, which uses its memory best. That pays
+ * unless a block has much to keep, or too few others run beside it to hide its start. Returns 0 for
+ * one of the quickest. */
+static int short_walk(const rapt_problem *p, const rapt_brief_shape *s) {
+    if (s->occupancy == 1 || s->key_tiles > 1 || rapt_brief_is_shared(p, &p->bias)) return 0;
+    if (s->keeps_keys) return s->backward ? 0 : 8;
+    return s->key_blocks <= 4 && s->bias_gradient != RAPT_BRIEF_SUMS_D_BIAS ? 2 : 0;
 }
 
 /* Fills in all but the sums, and returns the number of blocks. */
@@ -130,11 +146,13 @@ static int64_t lay_out(const rapt_choice *choice, const rapt_problem *p, rapt_br
 
     int64_t walkers = (int64_t)a->heads.value * fixed;
     int64_t processors = choice->target.processors - p->reserved_sms;
-    a->walk = quickest_walk(a->walk_end, walkers, (processors > 1 ? processors : 1) * s->occupancy,
-                            s->backward ? 3.0 : 1.0, c->most_blocks);
+    int64_t slots = (processors > 1 ? processors : 1) * s->occupancy;
+    a->walk = quickest_walk(a->walk_end, walkers, slots, s->backward ? 3.0 : 1.0, c->most_blocks);
     if (c->walk) {
-        a->walk = rapt_max(
-            c->walk, rapt_ceil_div(a->walk_end, rapt_max((int)(c->most_blocks / walkers), 1)));
+        int most_shares = rapt_max((int)(c->most_blocks / walkers), 1);
+        a->walk = rapt_max(c->walk, rapt_ceil_div(a->walk_end, most_shares));
+    } else if (short_walk(p, s)) {
+        a->walk = rapt_min(a->walk, short_walk(p, s));
     }
     return walkers * rapt_ceil_div(a->walk_end, a->walk);
 }
@@ -179,7 +197,7 @@ static rapt_status choose(const rapt_problem *p, rapt_settings *settings, rapt_c
     config *c = (config *)choice->config;
     bool fits = rapt_brief_shape_for(&choice->target, p, choice->pass, settings, &c->shape);
     c->walk = rapt_setting(settings, "walk", 0);
-    const char *reason = !fits         ? "the tile does not fit on chip"
+    const char *reason = !fits         ? "the tile does not fit on chip, or suit groups"
                          : c->walk < 0 ? "walk is negative"
                                        : unsuited(p, &c->shape);
     if (reason) {

@@ -3,6 +3,8 @@
 #include "gpu/base/architectures.h"
 #include "rules/sequence.h"
 
+#include <string.h>
+
 enum { MOST_WARPS = 16, MOST_HELD_BLOCKS = 12 /* of dBias, in a warp's registers */ };
 
 static int blocks_of(int64_t count) {
@@ -44,7 +46,7 @@ static int registers(const rapt_target *target, const rapt_problem *p, const rap
                  : has & RAPT_HOOK_FEATURES ? 8
                                             : 0) +
                 (s->bias_type ? 8 : 0);
-    if (!s->backward) return count + scores + rows + rows / 2;
+    if (!s->backward) return count + scores * (s->key_tiles > 1 ? 5 : 4) / 4 + rows + rows / 2;
     int patches = rapt_ceil_div(2 * s->key_blocks, s->warps) * rows;
     int first_half = scores * (RAPT_HAS_DERIVATIVE(has) ? 2 : 1) + rows + rows / 2;
     bool one_step = !s->keeps_keys && s->steps == 1;
@@ -70,8 +72,7 @@ static void prefer(const rapt_problem *p, rapt_brief_shape *s) {
         return;
     }
     s->key_blocks = one_tile ? keys : even_part(keys, 4);
-    s->warps = even_part(queries, !one_tile || queries <= 8 ? 8 : rapt_max(keys, 4));
-    s->warps = rapt_max(s->warps, s->key_blocks);
+    s->warps = one_tile && queries > 8 ? 4 : rapt_max(even_part(queries, 8), s->key_blocks);
 }
 
 /* Finds the widest tile of keys that fits, with the nearest number of warps. More warps may fit
@@ -111,21 +112,27 @@ bool rapt_brief_shape_for(const rapt_target *target, const rapt_problem *p, rapt
         s->key_blocks > RAPT_BRIEF_MOST_KEY_BLOCKS) {
         return false;
     }
-    s->strip = s->backward ? s->key_blocks : rapt_setting(settings, "strip", s->key_blocks);
-    if (s->strip < 1 || s->key_blocks % s->strip) return false;
     derive(p, s);
+    bool may_group = !strcmp(target->arch, "sm_90") && s->warps % 4 == 0 &&
+                     (s->dim == 32 || s->dim == 64) && (!s->backward || s->key_blocks == 4);
+    s->groups = rapt_setting(settings, "groups", may_group && s->key_tiles > 1);
+    if (s->groups && (s->groups != 1 || !may_group)) return false;
+    s->guesses = !s->backward && rapt_setting(settings, "guesses", s->key_tiles > 1);
     s->occupancy = rapt_setting(settings, "occupancy", occupancy(target, p, s));
     return s->occupancy > 0;
 }
 
 void rapt_brief_variant(const rapt_problem *p, const rapt_brief_shape *s, rapt_variant *v) {
-    rapt_variant_start(v,
-                       s->backward ? "gpu/families/brief/device/backward.cu"
-                                   : "gpu/families/brief/device/forward.cu",
+    static const char *const sources[2][2] = {
+        {"gpu/families/brief/device/forward.cu", "gpu/families/brief/device/forward_groups.cu"},
+        {"gpu/families/brief/device/backward.cu", "gpu/families/brief/device/backward_groups.cu"}};
+    rapt_variant_start(v, sources[s->backward][s->groups],
                        s->backward ? "brief_backward" : "brief_forward", 32 * s->warps);
+    if (s->groups) v->suffix[0] = 'a';
     rapt_define_type(v, "TYPE", NULL, p->q.type, RAPT_ABSENT);
     rapt_name_text(v, "_d%d_%dx%d_t%d_s%d_o%d", s->dim, 16 * s->warps, 16 * s->key_blocks,
                    s->key_tiles, s->steps, s->occupancy);
+    rapt_name_word(v, "groups", s->groups);
     rapt_name_word(v, "kept", s->keeps_keys);
     rapt_name_word(v, s->masks == RAPT_BRIEF_MASKS_KEYS ? "keymask" : "mask", s->masks);
 #define DEFINE(field, macro) rapt_define(v, #macro, s->field);
@@ -136,7 +143,7 @@ void rapt_brief_variant(const rapt_problem *p, const rapt_brief_shape *s, rapt_v
     rapt_define_option(v, "BANDED", "band",
                        rapt_features_of(p) & (RAPT_FEATURE(CAUSAL) | RAPT_FEATURE(WINDOW)));
     if (!s->backward) {
-        rapt_name_text(v, "_strip%d", s->strip);
+        rapt_name_word(v, "guess", s->guesses);
         rapt_define_option(v, "SINKS", "sinks", p->sinks.type);
         return;
     }

@@ -1,4 +1,5 @@
-/* A warp's scores for one tile of keys, the same in both passes, and the bias that it keeps. */
+/* What both passes do with a tile: wait for it, make a warp's scores, and store its results.
+ * Include the products first. */
 #ifndef RAPT_BRIEF_SCORES_H
 #define RAPT_BRIEF_SCORES_H
 
@@ -8,6 +9,34 @@
 #include "gpu/families/brief/device/tiles.h"
 #include "rules/hook.h"
 #include "rules/softmax.h"
+
+/* Every tile that the block has started to copy has arrived, and all else is done with. */
+RAPT_INLINE void await_tiles(void) {
+    rapt_copy_commit();
+    rapt_copy_wait(0);
+    publish();
+    rapt_barrier();
+}
+
+/* A warp's 16 rows leave in whole lines, through those from `row` of a tile that it is done with.
+ */
+RAPT_INLINE void store_rows(region to, const rapt_sum *sums, rapt_tile through, int row) {
+    rapt_warp_barrier();
+    RAPT_EACH (j, DIM_BLOCKS) store_block(TYPE, through, row, 16 * j, &sums[j]);
+    rapt_warp_barrier();
+    mover m = mover_of(to, (uint32_t)rapt_lane());
+    int at_once = RAPT_LANES / ROW_LANES;
+    RAPT_EACH (pass, 16 / at_once) {
+        int down = pass * at_once;
+        RAPT_EACH (line, rapt_ceil_div(DIM, 64)) {
+            if (m.row >= to.count - down || m.column >= to.dim - 64 * line) continue;
+            int from =
+                rapt_tile_near(through, row + (down & ~7), 64 * line, m.row + (down & 7), m.column);
+            *(rapt_bytes16 *)(m.at + 128 * line) = *(const rapt_bytes16 *)rapt_shared(from);
+        }
+        m.at += along(to.tensor, RAPT_TOKEN_AXIS, at_once);
+    }
+}
 
 /* Where a warp's scores start. `step` numbers their bias in shared memory. */
 typedef struct corner {
@@ -64,7 +93,11 @@ RAPT_INLINE rapt_sum kept_bias(int step, int block) {
     return bias;
 }
 
-/* The band, and what a warp's rows see of it. In backward, rows past the end see nothing. */
+/* Backward gives rows past the end a probability of 0 by their statistics, unless their scores may
+ * be NaN where no real row's are. */
+#define HIDES_SPARE_ROWS (BACKWARD && (BANDED || SCORE_MOD))
+
+/* The band, and what a warp's rows see of it. */
 typedef struct sight {
     rapt_band band;
     rapt_interval all;
@@ -80,51 +113,31 @@ RAPT_INLINE sight sight_of(const rapt_problem *p, int query) {
     seen.band.chunk = 0;
     rapt_interval every = {0, keys.length};
     seen.all = BANDED ? rapt_band_all(&seen.band, query, 16) : every;
-    if (BACKWARD && query + 16 > queries.length) seen.all.end = 0;
+    if (HIDES_SPARE_ROWS && query + 16 > queries.length) seen.all.end = 0;
     RAPT_EACH (r, RAPT_LANE_ROWS) {
         rapt_interval shown = BANDED ? rapt_band_row(&seen.band, query + rapt_row(r)) : every;
-        bool real = !BACKWARD || query + rapt_row(r) < queries.length;
+        bool real = !HIDES_SPARE_ROWS || query + rapt_row(r) < queries.length;
         seen.first[r] = shown.begin - rapt_lane_column();
         seen.count[r] = real ? (uint32_t)rapt_max(shown.end - shown.begin, 0) : 0;
     }
     return seen;
 }
 
-/* Makes `count` blocks of the tile's scores, from `first` on. `derivatives` may be null. */
-RAPT_INLINE void make_scores(const rapt_problem *p, const sight *seen, corner at,
-                             const rapt_operand *q, rapt_tile k, int first, int count, rapt_sum *s,
-                             rapt_sum *derivatives) {
-    const rapt_scoring how = {p,        RAPT_DEFINED_STEPS, p->scale, 0.0f,
-                              at.batch, seen->band.shift,   false,    seen->band.origin};
-    rapt_hook_row rows[RAPT_LANE_ROWS];
-    RAPT_EACH (r, RAPT_LANE_ROWS)
-        rows[r] = rapt_hook_row_of(&how, at.head, at.query + rapt_row(r), rapt_lane_column());
-    RAPT_EACH (i, count) s[i] = dots(q, k, 16 * (first + i));
-    RAPT_EACH (i, count) {
-        rapt_sum bias = kept_bias(at.step, first + i);
-        RAPT_EACH (r, RAPT_LANE_ROWS) {
-            RAPT_EACH (c, RAPT_LANE_COLUMNS) {
-                rapt_score made =
-                    rapt_hook(&how, &rows[r], at.key, 16 * (first + i) + rapt_column_step(c),
-                              s[i].at[r][c], 0.0f, bias.at[r][c]);
-                s[i].at[r][c] = made.value;
-                if (derivatives) derivatives[i].at[r][c] = made.derivative;
-            }
+RAPT_INLINE void hide_block(const sight *seen, int key, rapt_sum *s) {
+    RAPT_EACH (r, RAPT_LANE_ROWS) {
+        RAPT_EACH (c, RAPT_LANE_COLUMNS) {
+            int column = key - seen->first[r] + rapt_column_step(c);
+            if ((uint32_t)column >= seen->count[r]) s->at[r][c] = -RAPT_INFINITY;
         }
     }
 }
 
-/* Sets to -inf what the band hides, of `count` blocks that start at `key`. */
-RAPT_INLINE void hide_scores(const sight *seen, int key, int count, rapt_sum *s) {
-    if (rapt_interval_covers(seen->all, key, 16 * count)) return;
-    RAPT_EACH (i, count) {
-        RAPT_EACH (r, RAPT_LANE_ROWS) {
-            RAPT_EACH (c, RAPT_LANE_COLUMNS) {
-                int column = key - seen->first[r] + 16 * i + rapt_column_step(c);
-                if ((uint32_t)column >= seen->count[r]) s[i].at[r][c] = -RAPT_INFINITY;
-            }
-        }
-    }
+/* Sets to -inf what the band hides of a tile that starts at `key`: often only the last keys. */
+RAPT_INLINE void hide_scores(const sight *seen, int key, rapt_sum *s) {
+    if (KEY_TILES > 1 && rapt_interval_covers(seen->all, key, TILE_KEYS)) return;
+    hide_block(seen, key + TILE_KEYS - 16, &s[KEY_BLOCKS - 1]);
+    if (rapt_interval_covers(seen->all, key, TILE_KEYS - 16)) return;
+    RAPT_EACH (i, KEY_BLOCKS - 1) hide_block(seen, key + 16 * i, &s[i]);
 }
 
 /* The usual mask hides padded keys, and is the same for every query. Each lane reads some of the
@@ -143,25 +156,49 @@ RAPT_INLINE key_mask read_key_mask(const rapt_problem *p, corner at) {
     return mask;
 }
 
-/* Sets to -inf what the mask hides, of `count` blocks from `first` on. */
-RAPT_INLINE void mask_scores(const rapt_problem *p, corner at, const key_mask *mask, int first,
-                             int count, rapt_sum *s) {
-    RAPT_EACH (i, MASKS ? count : 0) {
-        int block = first + i;
+RAPT_INLINE void mask_scores(const rapt_problem *p, corner at, const key_mask *mask, rapt_sum *s) {
+    RAPT_EACH (i, MASKS ? KEY_BLOCKS : 0) {
         uint32_t keys = 0;
         if (MASKS == RAPT_BRIEF_MASKS_KEYS)
-            keys = (uint32_t)rapt_ballot(mask->kept[block / 2]) >> rapt_lane_column();
+            keys = (uint32_t)rapt_ballot(mask->kept[i / 2]) >> rapt_lane_column();
         RAPT_EACH (r, RAPT_LANE_ROWS) {
             int query = rapt_min(at.query + rapt_row(r), (int)p->len_q - 1);
             RAPT_EACH (c, RAPT_LANE_COLUMNS) {
-                int key = rapt_min(at.key + 16 * block + rapt_column(c), (int)p->len_k - 1);
+                int key = rapt_min(at.key + 16 * i + rapt_column(c), (int)p->len_k - 1);
                 bool kept = MASKS == RAPT_BRIEF_MASKS_KEYS
-                                ? keys >> (block % 2 * 16 + rapt_column_step(c)) & 1
+                                ? keys >> (i % 2 * 16 + rapt_column_step(c)) & 1
                                 : rapt_mask_keeps(p, at.batch, at.head, query, key);
                 if (!kept) s[i].at[r][c] = -RAPT_INFINITY;
             }
         }
     }
+}
+
+/* Hidden scores are -inf. `derivatives` may be null. */
+RAPT_INLINE void make_scores(const rapt_problem *p, const sight *seen, corner at, rapt_tile q,
+                             rapt_tile k, rapt_sum *s, rapt_sum *derivatives) {
+    const key_mask mask = read_key_mask(p, at);
+    const rapt_scoring how = {p,        RAPT_DEFINED_STEPS, p->scale, 0.0f,
+                              at.batch, seen->band.shift,   false,    seen->band.origin};
+    rapt_hook_row rows[RAPT_LANE_ROWS];
+    RAPT_EACH (r, RAPT_LANE_ROWS)
+        rows[r] = rapt_hook_row_of(&how, at.head, at.query + rapt_row(r), rapt_lane_column());
+    rapt_operand held[DIM_BLOCKS];
+    hold_rows(held, q);
+    RAPT_EACH (i, KEY_BLOCKS / AT_ONCE) multiply_rows(s + i, held, k, i);
+    RAPT_EACH (i, KEY_BLOCKS) {
+        rapt_sum bias = kept_bias(at.step, i);
+        RAPT_EACH (r, RAPT_LANE_ROWS) {
+            RAPT_EACH (c, RAPT_LANE_COLUMNS) {
+                rapt_score made = rapt_hook(&how, &rows[r], at.key, 16 * i + rapt_column_step(c),
+                                            s[i].at[r][c], 0.0f, bias.at[r][c]);
+                s[i].at[r][c] = made.value;
+                if (derivatives) derivatives[i].at[r][c] = made.derivative;
+            }
+        }
+    }
+    mask_scores(p, at, &mask, s);
+    hide_scores(seen, at.key, s);
 }
 
 #endif

@@ -18,7 +18,8 @@
     X(key_tiles, KEY_TILES)   /* at most; backward says only whether there is more than 1 */       \
     X(keeps_keys, KEEPS_KEYS) /* it walks the queries, not the batch */                            \
     X(steps, STEPS)           /* for each batch entry, at most; 1 if it keeps its keys */          \
-    X(strip, STRIP)           /* key blocks that forward takes at once */                          \
+    X(groups, GROUPS)         /* its products are wgmma */                                         \
+    X(guesses, GUESSES)                                                                            \
     X(masks, MASKS)                                                                                \
     X(bias_gradient, BIAS_GRADIENT)                                                                \
     X(occupancy, OCCUPANCY)
@@ -45,8 +46,9 @@ typedef struct rapt_brief_map {
 
 RAPT_INLINE rapt_brief_map rapt_brief_map_of(rapt_brief_shape s) {
     rapt_brief_map map;
-    map.query_tile = 16 * s.warps * RAPT_TILE_PITCH(s.dim);
-    map.key_tile = 16 * s.key_blocks * RAPT_TILE_PITCH(s.dim);
+    int pitch = s.dim == 32 ? 64 : RAPT_TILE_PITCH(s.dim);
+    map.query_tile = 16 * s.warps * pitch;
+    map.key_tile = 16 * s.key_blocks * pitch;
     map.score_tile = 16 * s.warps * RAPT_TILE_PITCH(16 * s.key_blocks);
     map.query_stage = (s.backward ? 3 : 1) * map.query_tile;
     map.key_stage = s.keeps_keys ? 0 : 2 * map.key_tile;

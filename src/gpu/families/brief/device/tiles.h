@@ -23,15 +23,20 @@ RAPT_INLINE int own_warp(void) {
     return WARPS == 1 ? 0 : rapt_warp();
 }
 
+RAPT_INLINE rapt_tile tile_of_rows(int base) {
+    rapt_tile tile = {base, DIM, DIM == 32};
+    return tile;
+}
+
 /* `which` is 0 for Q, 1 for dO and 2 for O. */
 RAPT_INLINE rapt_tile query_tile(int stage, int which) {
-    return rapt_tile_of(stage * shared_map().query_stage + which * shared_map().query_tile, DIM);
+    return tile_of_rows(stage * shared_map().query_stage + which * shared_map().query_tile);
 }
 
 /* `which` is 0 for K and 1 for V. */
 RAPT_INLINE rapt_tile key_tile(int stage, int which) {
     rapt_brief_map map = shared_map();
-    return rapt_tile_of(map.keys + stage * map.key_stage + which * map.key_tile, DIM);
+    return tile_of_rows(map.keys + stage * map.key_stage + which * map.key_tile);
 }
 
 /* The block's place in the grid, and the run that it walks. */
@@ -59,8 +64,7 @@ RAPT_INLINE region region_of(const rapt_tensor *t, int batch, int head, int firs
     return made;
 }
 
-/* A thread's first piece of a region. Eight lanes reach shared memory at once, and rows of 32
- * numbers lie in different banks only when they are four apart. */
+/* A thread's first piece of a region. */
 typedef struct mover {
     int row, column;
     char *at;
@@ -72,9 +76,7 @@ RAPT_INLINE uint64_t along(const rapt_tensor *t, int axis, int count) {
 }
 
 RAPT_INLINE mover mover_of(region of, uint32_t thread) {
-    uint32_t row = thread / ROW_LANES;
-    if (DIM == 32) row = (row & ~7U) | (row & 1) << 2 | (row >> 1 & 3);
-    mover m = {(int)row, (int)(thread % ROW_LANES * 8), (char *)of.tensor->data};
+    mover m = {(int)(thread / ROW_LANES), (int)(thread % ROW_LANES * 8), (char *)of.tensor->data};
     m.at += 2 * m.column + along(of.tensor, RAPT_HEAD_AXIS, of.head);
     m.at += along(of.tensor, RAPT_BATCH_AXIS, of.batch);
     m.at += along(of.tensor, RAPT_TOKEN_AXIS, of.first + m.row);
@@ -99,13 +101,6 @@ RAPT_INLINE void load_tile(rapt_tile to, int rows, region from) {
     }
 }
 
-/* Every tile that the block has started to copy has arrived, and all else is done with. */
-RAPT_INLINE void await_tiles(void) {
-    rapt_copy_commit();
-    rapt_copy_wait(0);
-    rapt_barrier();
-}
-
 RAPT_INLINE void clear_sums(rapt_sum *sums, int count) {
     RAPT_EACH (i, count) sums[i] = rapt_zero_sum();
 }
@@ -113,26 +108,6 @@ RAPT_INLINE void clear_sums(rapt_sum *sums, int count) {
 RAPT_INLINE void scale_row(rapt_sum *sums, int r, float factor) {
     RAPT_EACH (j, DIM_BLOCKS) {
         RAPT_EACH (c, RAPT_LANE_COLUMNS) sums[j].at[r][c] *= factor;
-    }
-}
-
-/* A warp's 16 rows leave in whole lines, through those from `row` of a tile that it is done with.
- */
-RAPT_INLINE void store_rows(region to, const rapt_sum *sums, rapt_tile through, int row) {
-    rapt_warp_barrier();
-    RAPT_EACH (j, DIM_BLOCKS) rapt_store_sum(TYPE, through, row, 16 * j, &sums[j]);
-    rapt_warp_barrier();
-    mover m = mover_of(to, (uint32_t)rapt_lane());
-    int at_once = RAPT_LANES / ROW_LANES;
-    RAPT_EACH (pass, 16 / at_once) {
-        int down = pass * at_once;
-        RAPT_EACH (line, rapt_ceil_div(DIM, 64)) {
-            if (m.row >= to.count - down || m.column >= to.dim - 64 * line) continue;
-            int from =
-                rapt_tile_near(through, row + (down & ~7), 64 * line, m.row + (down & 7), m.column);
-            *(rapt_bytes16 *)(m.at + 128 * line) = *(const rapt_bytes16 *)rapt_shared(from);
-        }
-        m.at += along(to.tensor, RAPT_TOKEN_AXIS, at_once);
     }
 }
 
@@ -148,14 +123,6 @@ RAPT_INLINE rapt_sum dots(const rapt_operand *held, rapt_tile with, int row) {
         rapt_multiply(TYPE, &sum, &held[j], &b);
     }
     return sum;
-}
-
-/* Adds 16 rows of a tile, with these weights. */
-RAPT_INLINE void add_rows(rapt_sum *sums, rapt_operand weights, rapt_tile of, int row) {
-    RAPT_EACH (j, DIM_BLOCKS) {
-        rapt_operand b = rapt_load_b_across(of, 16 * j, row);
-        rapt_multiply(TYPE, &sums[j], &weights, &b);
-    }
 }
 
 #endif

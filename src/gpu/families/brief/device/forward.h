@@ -1,0 +1,176 @@
+/* Forward over few keys. A block has one head, and walks the batch or its queries (shape.h). Each
+ * warp owns 16 queries, and every thread loads.
+ *
+ * Shared memory has two stages of Q, two of K and V, and the bias of the block's queries for all
+ * the keys. A step takes one tile of keys and has one barrier, which says that its stage has
+ * arrived and that the other is free for the next step's loads. A warp's output leaves through its
+ * own rows of Q, and only that warp touches its rows of the bias. */
+#ifndef RAPT_BRIEF_FORWARD_H
+#define RAPT_BRIEF_FORWARD_H
+
+#include "gpu/families/brief/device/scores.h"
+
+/* The most that a lane's weights in one tile may add up to. fp16 holds each of them. */
+#define HEAVIEST 32768.0f
+
+/* A lane's rows. */
+typedef struct softmax {
+    float reference[RAPT_LANE_ROWS];
+    float sum[RAPT_LANE_ROWS]; /* over this lane's columns */
+    bool huge;                 /* some reference in the warp is */
+} softmax;
+
+/* Raises each reference to its row's largest score in the first `blocks`. */
+RAPT_INLINE void follow_maximum(softmax *rows, const rapt_sum *s, int blocks) {
+    bool huge = false;
+    RAPT_EACH (r, RAPT_LANE_ROWS) {
+        float top = rows->reference[r];
+        RAPT_EACH (i, blocks) {
+            const float *four = s[i].at[r];
+            top = rapt_maximum(
+                top, rapt_maximum(rapt_maximum(four[0], four[1]), rapt_maximum(four[2], four[3])));
+        }
+        rows->reference[r] = top = rapt_row_max(top);
+        huge |= top != -RAPT_INFINITY && rapt_abs(top) > RAPT_HUGE_SCORE;
+    }
+    rows->huge = rapt_any(huge);
+}
+
+/* The weights exp(score - less), and each row's sum of them in this lane. */
+RAPT_INLINE void exponentiate(const rapt_sum *s, const float *less, rapt_operand *weights,
+                              float *sums) {
+    RAPT_EACH (i, KEY_BLOCKS) {
+        rapt_sum block = s[i];
+        RAPT_EACH (r, RAPT_LANE_ROWS) {
+            float *four = block.at[r];
+            RAPT_EACH (c, RAPT_LANE_COLUMNS)
+                four[c] = rapt_exp2(rapt_fma(four[c], RAPT_LOG2E, -RAPT_LOG2E * less[r]));
+            float total = (four[0] + four[1]) + (four[2] + four[3]);
+            sums[r] = i ? sums[r] + total : total;
+        }
+        weights[i] = rapt_sum_as_a(TYPE, &block);
+    }
+}
+
+/* Makes the weights from the largest scores so far, and rescales what has been added up. */
+RAPT_INLINE void weigh_safely(softmax *rows, rapt_sum *s, rapt_sum *out, rapt_operand *weights,
+                              float *sums) {
+    const softmax before = *rows;
+    float less[RAPT_LANE_ROWS];
+    follow_maximum(rows, s, KEY_BLOCKS);
+    RAPT_EACH (r, RAPT_LANE_ROWS) {
+        less[r] = rows->reference[r] == -RAPT_INFINITY ? 0.0f : rows->reference[r];
+        if (KEY_TILES == 1) continue;
+        float shrink = rapt_exp(before.reference[r] - less[r]);
+        rows->sum[r] *= shrink;
+        scale_row(out, r, shrink);
+    }
+    if (rows->huge) {
+        RAPT_EACH (r, RAPT_LANE_ROWS) {
+            RAPT_EACH (i, KEY_BLOCKS) {
+                RAPT_EACH (c, RAPT_LANE_COLUMNS) s[i].at[r][c] -= less[r];
+            }
+            less[r] = 0.0f;
+        }
+    }
+    exponentiate(s, less, weights, sums);
+}
+
+/* Over several tiles, a row's first 16 scores give its reference, and no more maxima are found
+ * while its weights stay light. A reference of -inf makes them infinite or NaN, which are not. */
+RAPT_INLINE void weigh(softmax *rows, bool first, rapt_sum *s, rapt_sum *out,
+                       rapt_operand *weights) {
+    float sums[RAPT_LANE_ROWS];
+    bool unsafe = true;
+    if (GUESSES) {
+        if (first) follow_maximum(rows, s, 1);
+        exponentiate(s, rows->reference, weights, sums);
+        unsafe = rapt_any(rows->huge || !(sums[0] + sums[1] <= HEAVIEST));
+    }
+    if (unsafe) weigh_safely(rows, s, out, weights, sums);
+    RAPT_EACH (r, RAPT_LANE_ROWS) rows->sum[r] += sums[r];
+}
+
+/* Of the four lanes that share two rows, the even ones finish the first and the odd the second. */
+RAPT_INLINE void write_results(const rapt_problem *p, corner at, const softmax *rows, rapt_sum *out,
+                               rapt_tile through) {
+    float sink = -RAPT_INFINITY;
+    if (SINKS) sink = rapt_head_value(&p->sinks, at.batch, at.head, sink);
+    int odd = rapt_lane() % 2, query = at.query + rapt_row(odd);
+    float sum = odd ? rows->sum[1] : rows->sum[0];
+    sum += rapt_shuffle_xor_float(odd ? rows->sum[0] : rows->sum[1], 1);
+    sum += rapt_shuffle_xor_float(sum, 2);
+    rapt_row_result row = rapt_finish_row(odd ? rows->reference[1] : rows->reference[0], sum, sink);
+    RAPT_EACH (r, RAPT_LANE_ROWS)
+        scale_row(out, r, rapt_shuffle_float(row.gain, rapt_lane() - odd + r));
+    if (rapt_lane() % 4 < 2 && query < p->len_q)
+        rapt_save_row(p, at.batch, query, at.head, row.stats);
+    store_rows(region_of(&p->out, at.batch, at.head, at.query, p->len_q, p->dim_v), out, through,
+               16 * own_warp());
+}
+
+RAPT_INLINE int batch_at(walk w, int stop) {
+    return KEEPS_KEYS ? w.fixed : stop;
+}
+
+RAPT_INLINE int query_at(walk w, int stop) {
+    return TILE_QUERIES * (KEEPS_KEYS ? stop : w.fixed);
+}
+
+RAPT_INLINE void load_queries(const rapt_problem *p, walk w, int stop) {
+    load_tile(query_tile(stop & 1, 0), TILE_QUERIES,
+              region_of(&p->q, batch_at(w, stop), w.head, query_at(w, stop), p->len_q, p->dim_qk));
+}
+
+RAPT_INLINE void load_keys(const rapt_brief_arguments *a, walk w, int stop, int tile, int stage) {
+    const rapt_problem *p = &a->problem;
+    int batch = batch_at(w, stop), head = rapt_quotient(w.head, a->group), key = tile * TILE_KEYS;
+    load_tile(key_tile(stage, 0), TILE_KEYS,
+              region_of(&p->k, batch, head, key, p->len_k, p->dim_qk));
+    load_tile(key_tile(stage, 1), TILE_KEYS,
+              region_of(&p->v, batch, head, key, p->len_k, p->dim_v));
+}
+
+RAPT_INLINE void forward(const rapt_brief_arguments *a) {
+    RAPT_ASSUME(!KEEPS_KEYS || KEY_TILES == 1, "kept keys are one tile");
+    const rapt_problem *p = &a->problem;
+    const walk w = find_walk(a);
+    const int key_tiles = KEY_TILES == 1 ? 1 : a->key_tiles.value;
+    const bool bias_moves = p->bias.stride[KEEPS_KEYS ? RAPT_TOKEN_AXIS : RAPT_BATCH_AXIS] != 0;
+    load_queries(p, w, w.begin);
+    load_keys(a, w, w.begin, 0, 0);
+    int stage = 0;
+    sight seen = sight_of(p, query_at(w, w.begin) + 16 * own_warp());
+
+    RAPT_NO_UNROLL
+    for (int stop = w.begin; stop < w.end; stop++) {
+        corner at = {batch_at(w, stop), w.head, query_at(w, stop) + 16 * own_warp(), 0, 0};
+        if (KEEPS_KEYS) seen = sight_of(p, at.query);
+        if (BIAS_TYPE && (stop == w.begin || bias_moves)) {
+            RAPT_NO_UNROLL
+            for (; at.step < key_tiles; at.step++, at.key += TILE_KEYS) keep_bias(p, at);
+        }
+        softmax rows = {{-RAPT_INFINITY, -RAPT_INFINITY}, {0.0f, 0.0f}, false};
+        rapt_sum out[DIM_BLOCKS];
+        clear_sums(out, DIM_BLOCKS);
+
+        RAPT_NO_UNROLL
+        for (at.step = at.key = 0; at.step < key_tiles; at.step++, at.key += TILE_KEYS) {
+            await_tiles();
+            bool last = at.step + 1 == key_tiles;
+            if (last && stop + 1 < w.end) load_queries(p, w, stop + 1);
+            if (!KEEPS_KEYS && stop + last < w.end)
+                load_keys(a, w, stop + last, last ? 0 : at.step + 1, stage ^ 1);
+
+            rapt_sum s[KEY_BLOCKS];
+            rapt_operand weights[KEY_BLOCKS];
+            make_scores(p, &seen, at, query_tile(stop & 1, 0), key_tile(stage, 0), s, NULL);
+            weigh(&rows, at.step == 0, s, out, weights);
+            RAPT_EACH (i, KEY_BLOCKS / AT_ONCE) add_rows(out, weights + i, key_tile(stage, 1), i);
+            stage ^= 1;
+        }
+        write_results(p, at, &rows, out, query_tile(stop & 1, 0));
+    }
+}
+
+#endif
