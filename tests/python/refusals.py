@@ -65,7 +65,7 @@ def brief_limits(call, backward):
     roomy = max(q.shape[-1], v.shape[-1]) <= 64
     grouped_queries = q.shape[-3] * q.shape[-2] // k.shape[-2]
     return {
-        "many keys": k.shape[-3] > 512,
+        "many keys": k.shape[-3] > 1024,
         "wide heads": max(q.shape[-1], v.shape[-1]) > 128,
         "unaligned rows": has_unaligned_rows(call, backward),
         "huge strides": any(max(x.stride()) >= 2**31 for x in (q, k, v)),

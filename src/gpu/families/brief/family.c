@@ -73,7 +73,7 @@ static const char *unsuited(const rapt_problem *p, const rapt_brief_shape *s) {
 }
 
 static const char *refusal(const rapt_target *target, const rapt_problem *p, rapt_pass pass) {
-    if (p->len_k > RAPT_BRIEF_MOST_KEYS) return "it takes at most 512 keys";
+    if (p->len_k > RAPT_BRIEF_MOST_KEYS) return "it takes at most 1024 keys";
     if (p->dim_qk > RAPT_BRIEF_MOST_DIM || p->dim_v > RAPT_BRIEF_MOST_DIM)
         return "head dims must be at most 128";
     if ((double)p->batch * (double)p->heads_q * (double)(p->len_q / 16 + 1) > 1 << 24)
@@ -94,11 +94,13 @@ static bool defers(const rapt_target *target, const rapt_problem *p, rapt_pass p
     }
     rapt_brief_shape s;
     rapt_brief_shape_for(target, p, pass, &(rapt_settings){0}, &s);
-    /* Others' tiles of 128 by 128 are as fast once they are nearly full, unless they load a bias.
+    /* Other cards have not been timed, so they keep to where other tiles are mostly padding. */
+    if (strcmp(target->arch, "sm_90") != 0)
+        return s.key_tiles > 1 || p->len_q > 64 || p->len_k > 64;
+    /* Hopper's tiles of 128 by 128 are as fast once they are nearly full, unless they load a bias.
      */
     if (s.key_tiles == 1) return s.key_blocks > 6 && p->len_q > 64 && !p->bias.type;
-    return strcmp(target->arch, "sm_90") != 0 || s.dim > 64 || s.keeps_keys ||
-           !rapt_brief_is_shared(p, &p->bias);
+    return s.dim > 64 || s.keeps_keys || !rapt_brief_is_shared(p, &p->bias);
 }
 
 /* The walk that ends soonest on `slots` blocks at a time, if each takes `start` steps to begin. */

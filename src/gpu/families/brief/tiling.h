@@ -6,7 +6,7 @@
 #include "gpu/families/brief/device/shape.h"
 
 #define RAPT_BRIEF_MOST_DIM 128
-#define RAPT_BRIEF_MOST_KEYS 512
+#define RAPT_BRIEF_MOST_KEYS 1024
 
 /* Whether a tensor has a value for each query, and the same for every batch entry. */
 static inline bool rapt_brief_is_shared(const rapt_problem *p, const rapt_tensor *t) {
