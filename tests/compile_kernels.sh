@@ -25,6 +25,7 @@ for dim in 64 128; do
     compile "$@" --arch sm_90 --match '*tangent*' --tangents --dim $dim
 done
 compile "$@" --arch gfx942 --match '*tangent*' --tangents
+compile "$@" --arch sm_80,gfx942 --match '*gather*' --heads-kv 1 --dim 128 --indices 4 --key-block 64
 compile "$@" --arch sm_90,gfx942 --match 'prefix*' --batch 2 --page 16 --shared-prefix 512
 compile "$@" --arch sm_90,gfx942 --match '*fn*' --passes fwd --score-mod 'score + t[q_idx - kv_idx]' \
     --mask-mod 'q_idx >= kv_idx' --captured t:bf16:1k

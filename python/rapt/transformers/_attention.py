@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 import rapt
-from rapt._lists import marked
 
 from ._documents import DOCUMENTS_KEYWORD, Documents
+from ._indexer import as_mask, chosen_blocks, with_chosen_keys
 from ._mask import LazyMask, Options
 from ._models import current
 from ._weights import with_weights
@@ -20,7 +20,6 @@ Sizes = tuple[int, int, int]  # the batch, the queries and the keys
 # Keywords that change the result and that Rapt has no path for. Layers also forward keywords that
 # mean nothing to attention, so other unknown ones must be let through.
 _REFUSED = {
-    "block_indices": "block-sparse attention by indices",
     "sinks": "a sink for each query",
     "block_table": "continuous batching",
     "k_cache": "continuous batching",
@@ -59,12 +58,6 @@ def _mask_options(mask: Tensor, sizes: Sizes, need_dense: bool, has_offsets: boo
             return dict(mask.options)
         mask = mask.dense()
     return {"mask" if mask.dtype == torch.bool else "bias": mask[..., : sizes[2]]}
-
-
-def _selected_keys(indices: Tensor, keys: int) -> Tensor:
-    """A boolean mask from (batch, queries, top k) key numbers; those out of range select none."""
-    selected = marked(indices, (indices >= 0) & (indices < keys), keys)
-    return selected[:, None] if selected.ndim == 3 else selected
 
 
 def _offsets_apply(
@@ -122,6 +115,7 @@ def attention_forward(
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
     indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     deterministic: bool | None = None,
@@ -168,13 +162,29 @@ def attention_forward(
         options |= {name: x.to(query.device, torch.int32) for name, x in offsets.items()}
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
-    if indices is not None:
-        selected = _selected_keys(indices, sizes[2])
-        options["mask"] = selected & options["mask"] if "mask" in options else selected
 
     options |= {"scale": scaling, "softcap": softcap, "sinks": s_aux}
     if dropout:
         options["dropout"] = dropout
     if deterministic:
         options["deterministic"] = True
-    return _attend(query, key, value, options, bool(output_attentions or current.wants_weights))
+
+    wants_weights = bool(output_attentions or current.wants_weights)
+    if indices is not None:
+        options = with_chosen_keys(indices, query, key, options)
+    if block_indices is not None:
+        plain = attention_mask is None and not offsets and not wants_weights
+        options |= chosen_blocks(module, block_indices, sizes[2], keywords, plain)
+    if not wants_weights or indices is None or "key_indices" not in options:
+        return _attend(query, key, value, options, wants_weights)
+
+    # Lists give no weights. They must still make the output, as in a checkpoint's second run.
+    out, masked = (
+        _attend(query, key, value, options, False)[0],
+        as_mask(indices, query, key, options),
+    )
+    with torch.no_grad():
+        probs = _attend(query, key, value, masked, True)[1]
+    assert probs is not None
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    return with_weights(out, probs.float(), inputs=(q, k, v), options=masked)

@@ -17,6 +17,7 @@ import torch
 from transformers import PreTrainedModel
 
 from ._documents import DOCUMENTS_KEYWORD, Documents, find_documents, is_readable, offsets_of
+from ._indexer import padding_keyword
 from ._mixing import mixing_part
 
 NAME = "rapt"
@@ -101,6 +102,7 @@ def _call_on_rapt(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     documents = outer_documents if found is None else found
     if documents is not None:
         kwargs = _for_packed_call(model, documents, kwargs)
+    kwargs = kwargs | padding_keyword(model, arguments)
     asked = arguments.get("output_attentions")
     if asked is None:
         asked = outer_wants_weights or getattr(model.config, "output_attentions", False)
