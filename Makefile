@@ -6,6 +6,7 @@ JOBS ?= $(shell nproc)
 VENV ?= .venv
 CLANG ?= clang-22
 CLANG_FORMAT ?= clang-format-14
+OBJDUMP ?= llvm-objdump-22
 CLANG_TIDY ?= clang-tidy-14
 # With STRICT=1, a missing tool fails its step instead of skipping it.
 STRICT ?=
@@ -21,7 +22,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 MAKEFLAGS += --no-print-directory
 
 STEPS := lint-format lint-python lint-tidy test-python test-emulated test-blackwell test-c \
-         test-threads test-kernels test-compilers test-hiprtc test-release test-gpu
+         test-threads test-kernels test-compilers test-amd test-release test-gpu
 .PHONY: all demo test lint format help clean cmake tools extension emulator test-engines $(STEPS)
 .NOTPARALLEL:
 
@@ -155,7 +156,7 @@ test-python: extension ## Run pytest, but for the tests that need a GPU
 	$(parallel_pytest) -m 'not gpu'
 
 emulator_log = $(CURDIR)/build/emulator/kernels-run
-emulated_tests = $(foreach name,contract_* features mixes accuracy serving serving_append \
+emulated_tests = $(foreach name,amd contract_* features mixes accuracy serving serving_append \
                    serving_drafts serving_prefix serving_sparse serving_store serving_token_descales invariant \
                    workspace tangent_passes key_indices lists_family \
                    fp8_rows,tests/python/test_$(name).py) \
@@ -196,9 +197,12 @@ test-kernels: extension ## Compile GPU kernels for every architecture, and fail 
 test-compilers: extension $(nvrtcs) build/tools/clang-20 ## The main kernels, with older compilers
 	tests/older_compilers.sh build/rapt $(JOBS) $(CURDIR)/build/tools/clang-20/clang $(nvrtcs)
 
-test-hiprtc: extension build/tools/clang-20 ## The main kernels for AMD, with hiprtc
-	@$(call needs,micromamba); $(MAKE) $(rocm)/whole && \
-	tests/hiprtc.sh build/rapt $(JOBS) $(rocm)/lib $(CURDIR)/build/tools/clang-20
+# hiprtc compiles on one core, so clang takes the other.
+test-amd: extension build/tools/clang-20 ## The main kernels with hiprtc, and AMD's instructions
+	@$(call needs,micromamba $(CLANG) $(OBJDUMP)); \
+	RAPT_CLANG=$(CLANG) tests/amd_instructions.sh build/rapt $(OBJDUMP) & \
+	$(MAKE) $(rocm)/whole && tests/hiprtc.sh build/rapt $(rocm)/lib $(CURDIR)/build/tools/clang-20; \
+	status=$$?; wait $$! && exit $$status
 
 test-release: extension ## Hold this build to the released header, names, flags and files
 	cmake --build build --target rapt -- -s

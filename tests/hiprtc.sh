@@ -1,16 +1,16 @@
 #!/bin/sh
-# usage: hiprtc.sh RAPT JOBS ROCM_LIBRARIES CLANG_FOLDER
+# usage: hiprtc.sh RAPT ROCM_LIBRARIES CLANG_FOLDER
 # Checks where hiprtc is found and when it is preferred, and compiles the main variants with it. It
 # fails on a spill. RAPT_SLOW=1 compiles all the common variants for gfx942.
 set -eu
-rapt=$1 jobs=$2 rocm=$3 clang_folder=$4
+rapt=$1 rocm=$2 clang_folder=$3
 unset RAPT_CLANG RAPT_HIPRTC RAPT_HIP_RUNTIME ROCM_PATH CONDA_PREFIX
 VIRTUAL_ENV=$(mktemp -d)
 export VIRTUAL_ENV
 trap 'rm -r "$VIRTUAL_ENV"' EXIT
 
 compile() {
-    "$rapt" compile --strict --jobs "$jobs" "$@"
+    "$rapt" compile --strict "$@"
 }
 # The first argument is the PATH.
 finds() {
@@ -32,7 +32,7 @@ fi
 export RAPT_HIPRTC="$rocm/libhiprtc.so"
 [ "${RAPT_SLOW:-}" != 1 ] || compile --arch gfx942
 compile --arch gfx942 --len 4096 --dim 128 --causal
-compile --arch gfx1100,gfx1201 --len 4096 --dim 128 --causal --match 'portable-fwd*'
+compile --arch gfx942,gfx1100,gfx1201 --dtype e4m3 --len 4096 --dim 128 --match 'portable-fwd*'
 compile --arch gfx942 --len 1 --len-k 4096 --dim 128 --passes fwd --match 'decode*' \
     --score-mod 'score + t[q_idx - kv_idx]' --captured t:bf16:1k
 compile --arch gfx950 --len 64 2>&1 | grep 'cannot compile for gfx950'

@@ -80,10 +80,11 @@ set(check $<TARGET_FILE:${program}> check ${CMAKE_CURRENT_SOURCE_DIR}/cases.tsv
 foreach(card device IN ZIP_LISTS cards devices)
   rapt_emulated_test(${card} ${check} --device ${device})
 endforeach()
-# These differ only in their shared memory, and so in the tilings of wide heads.
+# These differ only in their shared memory, and so in the tilings of wide heads, or in an instruction.
 rapt_emulated_test(sm_86 ${check} --device cuda:1 --only dims)
 rapt_emulated_test(sm_90 ${check} --device cuda:2 --only dims)
-rapt_emulated_test(gfx950 ${check} --device hip:3 --only dims)
+rapt_emulated_test(gfx950 ${check} --device hip:3 --only dims,fp8)
+rapt_emulated_test(gfx90a ${check} --device hip:4 --only d128,decode-paged)
 # The Python tests run lists of keys on the other two layouts.
 set(lists $<TARGET_FILE:${program}> check ${PROJECT_SOURCE_DIR}/tests/lists.tsv --every-row)
 rapt_emulated_test(lists_gfx1100 ${lists} --device hip:1 --only tokens,odd-blocks,fp32,pages)
