@@ -194,7 +194,8 @@ RAPT_INLINE void forward(const rapt_portable_arguments *a) {
     panel k_panel = input_panel(map.columns_qk, TILE_COLUMNS, DIM_QK, KEYS);
     panel v_panel = input_panel(map.columns_v, TILE_COLUMNS, SLICE_V, VALUES);
     if (!CHUNK) load_input(p, q_panel, &q, w.row, 0, QUERIES);
-    side t_keys = tangent_side_of(p, &w, true, w.head);
+    side t_keys = {k, v};
+    if (TANGENT) t_keys = tangent_side_of(p, &w, true, w.head);
     panels t_rows = tangent_row_panels(), t_columns = tangent_column_panels(0);
     if (TANGENT && !CHUNK) load_tangents(p, &w, t_rows, false, w.head, w.row, 0);
 
