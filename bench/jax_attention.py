@@ -21,6 +21,7 @@ import jax.numpy as jnp
 import rapt.jax
 
 BURST, PAUSE = 0.02, 0.02  # seconds
+ELEMENTS = 16384 * 2048  # of q, in every core row
 CONTENDERS = {
     "cudnn": partial(jax.nn.dot_product_attention, implementation="cudnn"),
     "rapt": rapt.jax.dot_product_attention,
@@ -56,14 +57,14 @@ def main() -> None:
     print(jax.devices()[0].device_kind, "jax", jax.__version__)
     print(f"{'milliseconds':22}{'cuDNN':>9}{'Rapt':>9}{'ratio':>9}")
     ratios = defaultdict(list)
-    noise = jax.random.normal(jax.random.key(0), (3, 1 << 25), jnp.bfloat16)
+    noise = jax.random.normal(jax.random.key(0), (3, ELEMENTS), jnp.bfloat16)
     for row in (row for row in rows if arguments.only in row["name"]):
-        shape = [int(row[name]) for name in ("batch", "len_q", "heads_q", "dim_qk")]
-        arrays = [jnp.resize(x, shape) for x in noise]
+        shape = tuple(int(row[name]) for name in ("batch", "len_q", "heads_q", "dim_qk"))
+        arrays = [x.reshape(shape) for x in noise]
         causal = row["mask"] == "causal"
         try:
             works = [passes_of(partial(f, is_causal=causal), arrays) for f in CONTENDERS.values()]
-        except (NotImplementedError, jax.errors.JaxRuntimeError) as error:
+        except (NotImplementedError, ValueError, jax.errors.JaxRuntimeError) as error:
             print(f"{row['name']:22}refused: {str(error).splitlines()[0]}")
             continue
         for name in ("fwd", "bwd"):
