@@ -189,7 +189,7 @@ def burst(contender: Contender, calls: int) -> float:
 
 
 def compare(name: str, contenders: list[Contender], rounds: int) -> None:
-    for contender in contenders:
+    for contender in contenders[::-1]:  # the first enable() discards compiled code
         burst(contender, 2)
     calls = max(round(BURST_SECONDS / burst(contenders[0], 2)), 1)
     times = [[burst(contender, calls) for contender in contenders] for _ in range(rounds)]
