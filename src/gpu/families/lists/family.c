@@ -36,6 +36,10 @@ static int slices(int64_t dim) {
     return (int)groups(dim, LISTS_SLICE);
 }
 
+static bool is_wide(const rapt_problem *p) {
+    return p->dim_qk > 128 || p->dim_v > 128;
+}
+
 static int64_t head_lists(const rapt_problem *p) {
     return rapt_entries(p, &p->queries) * p->len_q;
 }
@@ -85,8 +89,8 @@ static const char *refusal(const rapt_target *target, const rapt_problem *p, rap
 /* As many as fit a multiprocessor's registers and shared memory, of which the driver takes 1 KiB
  * for each. */
 static int processor_blocks(const rapt_problem *p, const rapt_choice *choice, int piece_keys) {
-    bool wide = p->dim_qk > 128 || p->dim_v > 128 || piece_keys > 64;
-    int most = choice->pass == RAPT_BACKWARD ? 128 / piece_keys : 3 - wide;
+    int most =
+        choice->pass == RAPT_BACKWARD ? 128 / piece_keys : 3 - (is_wide(p) || piece_keys > 64);
     return rapt_min(most, (choice->target.shared_bytes + 1024) /
                               (choice->variants[MAIN].shared_bytes + 1024));
 }
@@ -95,7 +99,7 @@ static void choose_main(const rapt_problem *p, rapt_settings *settings, rapt_cho
     lists_config *c = (lists_config *)choice->config;
     bool backward = choice->pass == RAPT_BACKWARD;
     int dim_qk = slices(p->dim_qk) * LISTS_SLICE, dim_v = slices(p->dim_v) * LISTS_SLICE;
-    c->piece_keys = p->key_block % 128 == 0 ? 128 : 64;
+    c->piece_keys = p->key_block % 128 == 0 && !is_wide(p) ? 128 : 64;
     rapt_variant *v = &choice->variants[MAIN];
     rapt_start_specific(v, backward ? DEVICE "backward.cu" : DEVICE "forward.cu",
                         backward ? "lists_backward" : "lists_forward",
