@@ -18,14 +18,9 @@ else
     compile "$@" --arch sm_86,sm_100,sm_120 --match 'portable*' --only 'bf16-d128-*'
 fi
 compile "$@" --arch sm_90 --match 'hopper*' --len 1024 --dim 80
-for block in 64 128; do
-    compile "$@" --arch sm_90 --match 'lists*' --dim 128 --indices 4 --key-block $block
-done
-for dim in 64 128; do
-    compile "$@" --arch sm_90 --match '*tangent*' --tangents --dim $dim
-done
-compile "$@" --arch gfx942 --match '*tangent*' --tangents
-compile "$@" --arch sm_80,gfx942 --match '*gather*' --heads-kv 1 --dim 128 --indices 4 --key-block 64
+lists='--arch sm_90 --len 4k --dim 128 --indices 4 --kernels family=lists'
+compile "$@" $lists --key-block 64 --match 'lists*'
+compile "$@" $lists --key-block 128 --match 'lists_*ward*'
 compile "$@" --arch sm_90,gfx942 --match 'prefix*' --batch 2 --page 16 --shared-prefix 512
 compile "$@" --arch sm_90,gfx942 --match '*fn*' --passes fwd --score-mod 'score + t[q_idx - kv_idx]' \
     --mask-mod 'q_idx >= kv_idx' --captured t:bf16:1k

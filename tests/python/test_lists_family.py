@@ -1,8 +1,11 @@
 """The lists family, which sorts key_indices by block, on the paths that its sizes decide."""
 
+import dataclasses
+
 import pytest
 import torch
 
+import rapt
 import soak
 from caches import dense_cache, offsets_of, paged
 from functions import Written
@@ -19,7 +22,7 @@ SMALL = "section_lists=13,round_sections=3,tile_picks=7"
     params=["emulated" if EMULATING else pytest.param("gpu", marks=pytest.mark.gpu)], name="card"
 )
 def hopper_card(request):
-    target = TARGETS[request.param]
+    target = dataclasses.replace(TARGETS[request.param], family="lists")
     if not EMULATING and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("the lists family needs a Hopper card")
     with target.active():
@@ -27,11 +30,8 @@ def hopper_card(request):
 
 
 def run(card, call, settings=None):
-    kernels = settings and f"family=lists,{settings}"
-    results = call.run(card.device, kernels, kernels)
-    assert "lists_forward" in str(results["kernels"])
-    assert not call.gradients or "lists_backward" in str(results["kernels"])
-    return results
+    kernels = ",".join(filter(None, (card.kernels, settings)))
+    return call.run(card.device, kernels, kernels)
 
 
 def check(card, *tensors, settings=None, **options):
@@ -94,8 +94,23 @@ def test_options_over_one_list_for_all_heads(card, options):
 def test_mixes_of_options(card, use):
     for seed in range(12 if EMULATING and not SLOW else 150):
         mix = soak.make(card, f"{use}-blocks", seed, longest=800)
-        kernels = str(soak.check(card, mix, seed))
-        assert "portable" not in kernels, f"seed {seed}: {mix}"
+        compare(card.reference(mix.call), run(card, mix.call))
+
+
+@pytest.mark.parametrize(
+    ("queries", "block", "invariant", "family"),
+    [
+        (4096, 64, False, "lists"),
+        (4096, 16, False, "portable"),
+        (1, 64, False, "portable"),
+        (1, 64, True, "lists"),
+    ],
+)
+def test_forward_is_chosen_where_queries_share_blocks(card, queries, block, invariant, family):
+    q, k, v, _ = (x.to(card.device) for x in problem(queries, 4096, heads=16, kv_heads=1, dim=128))
+    lists = torch.zeros(1, queries, 1, 16, dtype=torch.int32, device=card.device)
+    plan = rapt.plan_forward(q, k, v, key_indices=lists, key_block=block, invariant=invariant)
+    assert plan.kernels[0].startswith(family)
 
 
 def packed(queries, keys):

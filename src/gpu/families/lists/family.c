@@ -86,6 +86,24 @@ static const char *refusal(const rapt_target *target, const rapt_problem *p, rap
     return rapt_persistent_misfit(p, pass);
 }
 
+/* The portable forward takes one query at a time, with 16 heads to a product, and writes no parts.
+ * That is faster for small blocks, and where few queries share each block, as in decoding. The
+ * costs are an H200's picoseconds for one entry, at head dim 128. */
+static bool defers(const rapt_target *target, const rapt_problem *p, rapt_pass pass) {
+    (void)target;
+    if (pass == RAPT_BACKWARD) return false;
+    double keys = (double)p->key_block, pieces = (double)groups(p->key_block, 64);
+    double by_query = 85 * keys * (double)groups(rapt_group_size(p), 16);
+    double by_block = 195 * pieces * rapt_group_size(p);
+    /* In invariant mode the choice must not depend on the lengths. */
+    if (p->flags & RAPT_INVARIANT) return by_query < by_block;
+    int64_t length = p->keys.offsets ? p->len_k / within(p->batch, 1, INT32_MAX) : p->len_k;
+    if (p->keys.max_length) length = within(p->keys.max_length, 1, length);
+    double blocks = (double)p->batch * (double)groups(length, p->key_block);
+    double entries = (double)head_lists(p) * (double)p->index_count;
+    return entries * by_query < entries * by_block + 17000 * pieces * blocks;
+}
+
 /* As many as fit a multiprocessor's registers and shared memory, of which the driver takes 1 KiB
  * for each. */
 static int processor_blocks(const rapt_problem *p, const rapt_choice *choice, int piece_keys) {
@@ -95,7 +113,7 @@ static int processor_blocks(const rapt_problem *p, const rapt_choice *choice, in
                               (choice->variants[MAIN].shared_bytes + 1024));
 }
 
-static void choose_main(const rapt_problem *p, rapt_settings *settings, rapt_choice *choice) {
+static void choose_main(const rapt_problem *p, rapt_choice *choice) {
     lists_config *c = (lists_config *)choice->config;
     bool backward = choice->pass == RAPT_BACKWARD;
     int dim_qk = slices(p->dim_qk) * LISTS_SLICE, dim_v = slices(p->dim_v) * LISTS_SLICE;
@@ -110,7 +128,6 @@ static void choose_main(const rapt_problem *p, rapt_settings *settings, rapt_cho
     rapt_define_number(v, "DIM_V", "x", dim_v);
     rapt_define_number(v, "TILE_K", "_k", c->piece_keys);
     rapt_define(v, "BLOCKS", c->processor_blocks);
-    if (backward) rapt_define_number(v, "FENCES", "_f", rapt_setting(settings, "fences", 1));
     rapt_define_type(v, "TYPE", NULL, p->q.type, RAPT_ABSENT);
     rapt_define_steps(v, p, offsetof(lists_arguments, p));
 }
@@ -180,7 +197,7 @@ static void reserve_workspace(const rapt_problem *p, rapt_choice *choice) {
 
 static rapt_status choose(const rapt_problem *p, rapt_settings *settings, rapt_choice *choice) {
     rapt_status status = RAPT_OK;
-    choose_main(p, settings, choice);
+    choose_main(p, choice);
     choose_others(p, choice);
     choose_sizes(p, settings, choice, &status);
     reserve_workspace(p, choice);
@@ -251,6 +268,7 @@ static rapt_status run(const rapt_choice *choice, const rapt_problem *p, void *w
 const rapt_family rapt_lists_family = {.name = "lists",
                                        .takes = takes,
                                        .refusal = refusal,
+                                       .defers = defers,
                                        .choose = choose,
                                        .misfit = misfit,
                                        .run = run};

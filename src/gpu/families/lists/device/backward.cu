@@ -125,7 +125,6 @@ RAPT_INLINE void add_gradients(const lists_arguments *a, const tile_row rows[2],
 
     /* Wait for every warp's P and dS. The barrier is named, since two warpgroups come to it in
      * different copies of this. */
-    if (FENCES == 1) rapt_copy_wait(0);
     rapt_publish_shared();
     rapt_named_sync(1, GROUPS * RAPT_GROUP_THREADS);
     if (GROUPS > 1 && makes_dq) multiply_shared_ds(dq);
@@ -149,10 +148,6 @@ RAPT_INLINE void take_steps(const lists_arguments *a, const open_tile *t, key_gr
     int pick = pick_at(a, t, lane_row()), next = pick_at(a, t, LISTS_STEP_ROWS + lane_row());
     copy_keys(a, t, AT.k + own_keys(), AT.v + own_keys());
     fetched_row fetched = start_step(a, t, 0, pick);
-    if (FENCES == 1) {
-        rapt_copy_wait(0);
-        rapt_publish_shared();
-    }
 
     for (int first = 0; first < t->rows; first += LISTS_STEP_ROWS) {
         float s[SCORES], dp[SCORES];
@@ -161,10 +156,8 @@ RAPT_INLINE void take_steps(const lists_arguments *a, const open_tile *t, key_gr
 
         /* Wait for every warp's rows. The last step's products have then ended, which frees the
          * other stage, P and dS. */
-        if (FENCES == 2) {
-            rapt_copy_wait(0);
-            rapt_publish_shared();
-        }
+        rapt_copy_wait(0);
+        rapt_publish_shared();
         rapt_barrier();
 
         /* Start S = Q K' and dP = dO V', and then the next step's copies. */
