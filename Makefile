@@ -21,8 +21,10 @@ export PYTHONPATH := $(CURDIR)/python
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 MAKEFLAGS += --no-print-directory
 
-STEPS := lint-format lint-python lint-tidy test-python test-emulated test-blackwell test-c \
-         test-threads test-kernels test-compilers test-amd test-release test-gpu
+# The second list only compiles or lints. Those that keep both cores busy come last in it.
+RUNNING_STEPS := test-python test-emulated test-blackwell test-c test-threads test-release test-gpu
+FILLING_STEPS := lint-format lint-python test-amd test-compilers test-kernels lint-tidy
+STEPS := $(RUNNING_STEPS) $(FILLING_STEPS)
 .PHONY: all demo test lint format help clean cmake tools extension emulator test-engines $(STEPS)
 .NOTPARALLEL:
 
@@ -40,12 +42,18 @@ demo: cmake ## Run forward and backward on the best device, with their errors an
 	    --batch $$(build/rapt info | grep -Eq '^(cuda|hip):0' && echo 4 || echo 1)
 
 # Every step runs, whatever becomes of the others.
+run_steps = for step in $(1); do \
+                echo "== $$step"; start=$$(date +%s); $(2) $(MAKE) $$made $$step; status=$$?; \
+                echo $$step $$status $$(($$(date +%s) - start)) >> $(results)/steps; \
+            done < /dev/null
+
+# The filling steps take the time that the others leave idle. A pipe, unlike &, lets Ctrl-C end both.
 test: tools ## Run every check that this machine can run
 	@rm -rf $(results) && mkdir -p $(results)
-	@for step in $(STEPS); do \
-	    echo "== $$step"; start=$$(date +%s); $(MAKE) $$step; status=$$?; \
-	    echo $$step $$status $$(($$(date +%s) - start)) >> $(results)/steps; \
-	done
+	@$(MAKE) extension && made='-o tools -o extension'; \
+	$(call run_steps,$(FILLING_STEPS),nice -n 19) > $(results)/filling.log 2>&1 | \
+	$(call run_steps,$(RUNNING_STEPS))
+	@cat $(results)/filling.log
 	@$(python) tests/summary.py $(results)
 
 lint: lint-format lint-python lint-tidy ## Run clang-format, ruff, mypy and clang-tidy
@@ -197,12 +205,10 @@ test-kernels: extension ## Compile GPU kernels for every architecture, and fail 
 test-compilers: extension $(nvrtcs) build/tools/clang-20 ## The main kernels, with older compilers
 	tests/older_compilers.sh build/rapt $(JOBS) $(CURDIR)/build/tools/clang-20/clang $(nvrtcs)
 
-# hiprtc compiles on one core, so clang takes the other.
 test-amd: extension build/tools/clang-20 ## The main kernels with hiprtc, and AMD's instructions
-	@$(call needs,micromamba $(CLANG) $(OBJDUMP)); \
-	RAPT_CLANG=$(CLANG) tests/amd_instructions.sh build/rapt $(OBJDUMP) & \
-	$(MAKE) $(rocm)/whole && tests/hiprtc.sh build/rapt $(rocm)/lib $(CURDIR)/build/tools/clang-20; \
-	status=$$?; wait $$! && exit $$status
+	@$(call needs,micromamba $(CLANG) $(OBJDUMP)); $(MAKE) $(rocm)/whole && \
+	RAPT_CLANG=$(CLANG) tests/amd_instructions.sh build/rapt $(OBJDUMP) && \
+	tests/hiprtc.sh build/rapt $(rocm)/lib $(CURDIR)/build/tools/clang-20
 
 test-release: extension ## Hold this build to the released header, names, flags and files
 	cmake --build build --target rapt -- -s

@@ -7,15 +7,18 @@ compile() {
     shift 2
     "$rapt" compile --strict --jobs "$jobs" "$@"
 }
-others=sm_80,sm_86,sm_89,sm_100,sm_120,gfx90a,gfx942,gfx950,gfx1100,gfx1201
+# These have tilings of their own, so more of their portable kernels are compiled.
+tight=sm_86,sm_100,sm_120
+others=sm_80,sm_89,gfx90a,gfx942,gfx950,gfx1100,gfx1201
 if [ "${RAPT_SLOW:-}" = 1 ]; then
-    compile "$@" --arch "sm_90,$others"
+    compile "$@" --arch "sm_90,$tight,$others"
 else
     compile "$@" --arch sm_90 --only 'bf16-*'
     compile "$@" --arch sm_90 --match 'hopper*' bench/scorecard.tsv --only 'd512:fwd,dropout,fp8-d128'
     compile "$@" --arch sm_90 --match 'hopper_[bd]*' bench/scorecard.tsv --only bias-grad
     compile "$@" --arch "$others" --len 4096 --dim 128 --causal
-    compile "$@" --arch sm_86,sm_100,sm_120 --match 'portable*' --only 'bf16-d128-*'
+    compile "$@" --arch "$tight" --len 4096 --dim 128 --causal --match '[!p]*'
+    compile "$@" --arch "$tight" --match 'portable*' --only 'bf16-d128-*'
 fi
 compile "$@" --arch sm_90 --match 'hopper*' --len 1024 --dim 80
 lists='--arch sm_90 --len 4k --dim 128 --indices 4 --kernels family=lists'

@@ -5,6 +5,7 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <ftw.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <spawn.h>
@@ -80,12 +81,16 @@ static void write_generated(const emu_variant *v) {
     if (!fclose(file)) rename(partial, path);
 }
 
+/* Tests plant faults in a copy of the kernels. */
+static const char *sources_folder(void) {
+    const char *other = getenv("RAPT_EMULATOR_SOURCES");
+    return other ? other : EMU_ROOT "/src";
+}
+
 /* Runs the compiler, with `log` as its outputs. Returns its process, or 0. */
 static pid_t start_compiler(const emu_variant *v, constants level, const char *const *action,
                             int log) {
-    /* Tests plant faults in a copy of the kernels. */
-    const char *other = getenv("RAPT_EMULATOR_SOURCES");
-    const char *sources = other ? other : EMU_ROOT "/src";
+    const char *sources = sources_folder();
     char input[PATH_MAX];
     char defines[EMU_MOST_DEFINES][EMU_PATH_BYTES];
     snprintf(input, sizeof input, "%s/%s", sources, v->source);
@@ -119,9 +124,14 @@ static bool succeeds(pid_t child) {
     return child && waitpid(child, &status, 0) == child && status == 0;
 }
 
-static uint64_t source_hash(const emu_variant *v, constants level) {
+static uint64_t command_hash(const emu_variant *v) {
     uint64_t hash = 0xcbf29ce484222325;
     for (const char *const *word = command_of(v); *word; word++) hash = hashed_text(hash, *word);
+    return hash;
+}
+
+static uint64_t source_hash(const emu_variant *v, constants level) {
+    uint64_t hash = command_hash(v);
     int ends[2];
     if (pipe2(ends, O_CLOEXEC)) return 0;
     pid_t child = start_compiler(v, level, (const char *[]){"-E", "-P", NULL}, ends[1]);
@@ -134,16 +144,44 @@ static uint64_t source_hash(const emu_variant *v, constants level) {
     return hash;
 }
 
+static uint64_t files_stamp;
+
+static int stamp_file(const char *path, const struct stat *status, int kind, struct FTW *place) {
+    (void)place;
+    if (kind != FTW_F || strstr(path, "/__pycache__/")) return 0;
+    files_stamp +=
+        hashed(hashed_text(1, path), (const char *)&status->st_ctim, sizeof status->st_ctim);
+    return 0;
+}
+
+/* Preprocessing takes longer than most tests' runs. So a link keeps source_hash for later
+ * processes, under a name that changes with any file that a kernel may include. */
+static uint64_t kept_source_hash(const emu_variant *v, constants level, uint64_t key) {
+    if (!files_stamp) {
+        const char *folders[] = {sources_folder(), EMU_ROOT "/include", EMU_ROOT "/tests/emulator"};
+        for (size_t i = 0; i < sizeof folders / sizeof *folders; i++)
+            nftw(folders[i], stamp_file, 8, 0);
+    }
+    char link[PATH_MAX], digits[20] = "";
+    snprintf(link, sizeof link, "%s/%016" PRIx64 "-%016" PRIx64, EMU_CACHE, files_stamp,
+             hashed(command_hash(v), (const char *)&key, sizeof key));
+    if (readlink(link, digits, sizeof digits - 1) > 0) return strtoull(digits, NULL, 16);
+    uint64_t hash = source_hash(v, level);
+    snprintf(digits, sizeof digits, "%016" PRIx64, hash);
+    (void)!symlink(digits, link); /* another process may have been first */
+    return hash;
+}
+
 /* The log doubles as a lock between processes, and as the record of a compilation that failed. */
-static emu_entry build(const emu_variant *v, constants level) {
+static emu_entry build(const emu_variant *v, constants level, uint64_t key) {
+    mkdir(EMU_CACHE, 0700);
     char stem[PATH_MAX - 8];
     char library[PATH_MAX];
     char path[PATH_MAX];
-    snprintf(stem, sizeof stem, "%s/%016" PRIx64, EMU_CACHE, source_hash(v, level));
+    snprintf(stem, sizeof stem, "%s/%016" PRIx64, EMU_CACHE, kept_source_hash(v, level, key));
     snprintf(library, sizeof library, "%s.so", stem);
     snprintf(path, sizeof path, "%s.log", stem);
     snprintf(message, sizeof message, "%s does not compile for the CPU: see %s", v->source, path);
-    mkdir(EMU_CACHE, 0700);
     int log = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
     if (log < 0) return NULL;
     flock(log, LOCK_EX);
@@ -177,7 +215,7 @@ static emu_entry remembered_build(const emu_variant *v, constants level) {
     for (int i = 0; i < count; i++) {
         if (builds[i].key == key) return builds[i].entry;
     }
-    emu_entry entry = build(v, level);
+    emu_entry entry = build(v, level, key);
     if (count < MOST_BUILDS && (entry || level != ALL_CONSTANTS)) {
         builds[count].key = key;
         builds[count++].entry = entry;

@@ -15,6 +15,8 @@ import rapt
 ROOT = Path(__file__).parents[2]
 # With the build tools that are already installed, so that nothing is downloaded.
 OFFLINE = ("--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir")
+# The checkout's own build has optimised these sources, which is most of the time that it takes.
+QUICK = "--config-settings=cmake.define.CMAKE_C_FLAGS_RELEASE=-O0"
 
 USE = """
 import sys
@@ -37,7 +39,7 @@ def run(*command, cwd):
 
 
 def build_wheel(source, folder):
-    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, source, cwd=folder)
+    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, QUICK, source, cwd=folder)
     (wheel,) = folder.glob("*.whl")
     return wheel
 
