@@ -1,6 +1,6 @@
 /* Hopper's warpgroup products on fragment.h's sums, operands and tiles. Four warps make one product
- * of 64 rows, and read its other side from shared memory once between them. Each call waits for its
- * product.
+ * of 64 rows, and read its other side from shared memory once between them. A call waits for its
+ * product, unless it only starts it.
  *
  * A tile is 64 numbers wide, or packed, and starts on 1024 bytes. What was written to it must have
  * been published by rapt_publish_shared and a barrier. */
@@ -35,14 +35,28 @@ template <int COUNT> RAPT_INLINE void rapt_group_end(float (&flat)[COUNT], rapt_
     RAPT_EACH (i, COUNT) *rapt_register(&sums[i / 8], i % 8) = flat[i];
 }
 
-/* Sets BLOCKS sums to the products of `a`, which is as wide as the tile, with the tile's rows. */
+/* Starts to set BLOCKS sums to the products of `a`, which is as wide as the tile, with the tile's
+ * rows. Neither they nor `a` may be touched until rapt_group_await_dots. */
 template <int ELEMENT, int BLOCKS>
-RAPT_INLINE void rapt_group_dots(rapt_sum *sums, const rapt_operand *a, rapt_tile b) {
-    float flat[8 * BLOCKS];
+RAPT_INLINE void rapt_group_start_dots(rapt_sum *sums, const rapt_operand *a, rapt_tile b) {
+    float(&flat)[8 * BLOCKS] = *(float(*)[8 * BLOCKS]) sums;
+    /* They are never read. Left undefined, they can make the assembler serialise the products. */
+    RAPT_EACH (i, 8 * BLOCKS) flat[i] = 0.0f;
     rapt_products_begin();
     RAPT_EACH (k, b.width / 16)
         rapt_wgmma<ELEMENT, 0, 0>(flat, a[k].word, rapt_tile_descriptor(b, 0, 16 * k), k > 0);
-    rapt_group_end(flat, sums);
+    rapt_products_commit();
+}
+
+template <int BLOCKS> RAPT_INLINE void rapt_group_await_dots(rapt_sum *sums) {
+    float *flat = (float *)sums;
+    rapt_products_wait(0);
+    rapt_pin(flat, 8 * BLOCKS);
+    RAPT_EACH (i, BLOCKS) {
+        rapt_sum block;
+        RAPT_EACH (e, 8) *rapt_register(&block, e) = flat[8 * i + e];
+        sums[i] = block;
+    }
 }
 
 /* Adds the tile's first 16 x `depth` rows, which are BLOCKS wide, with the weights `a`. */

@@ -97,9 +97,8 @@ static bool defers(const rapt_target *target, const rapt_problem *p, rapt_pass p
     /* Other cards have not been timed, so they keep to where other tiles are mostly padding. */
     if (strcmp(target->arch, "sm_90") != 0)
         return s.key_tiles > 1 || p->len_q > 64 || p->len_k > 64;
-    /* Hopper's tiles of 128 by 128 are as fast once they are nearly full, unless they load a bias.
-     */
-    if (s.key_tiles == 1) return s.key_blocks > 6 && p->len_q > 64 && !p->bias.type;
+    /* Hopper's kernels are as fast on large tiles that are nearly full, unless they load a bias. */
+    if (s.key_tiles == 1) return s.key_blocks * s.dim >= 448 && p->len_q > 64 && !p->bias.type;
     return s.dim > 64 || s.keeps_keys || !rapt_brief_is_shared(p, &p->bias);
 }
 
@@ -125,7 +124,7 @@ static int quickest_walk(int length, int64_t walkers, int64_t slots, double star
  * one of the quickest. */
 static int short_walk(const rapt_problem *p, const rapt_brief_shape *s) {
     if (s->occupancy == 1 || s->key_tiles > 1 || rapt_brief_is_shared(p, &p->bias)) return 0;
-    if (s->keeps_keys) return s->backward ? 0 : 8;
+    if (s->keeps_keys) return s->backward ? 0 : 6;
     return s->key_blocks <= 4 && s->bias_gradient != RAPT_BRIEF_SUMS_D_BIAS ? 2 : 0;
 }
 

@@ -20,11 +20,22 @@ static bool sums_d_bias(const rapt_brief_shape *s) {
     return s->bias_gradient == RAPT_BRIEF_SUMS_D_BIAS;
 }
 
+/* Backward gains nothing by them at head dim 64. */
+static bool has_groups(const rapt_target *target, const rapt_brief_shape *s) {
+    return !strcmp(target->arch, "sm_90") && (s->dim == 32 || (s->dim == 64 && !s->backward));
+}
+
+static bool may_group(const rapt_target *target, const rapt_brief_shape *s) {
+    return has_groups(target, s) && s->warps % 4 == 0 && (!s->backward || s->key_blocks == 4);
+}
+
 /* Fills in what follows from the warps and the key blocks. */
-static void derive(const rapt_problem *p, rapt_brief_shape *s) {
+static void derive(const rapt_target *target, const rapt_problem *p, rapt_brief_shape *s) {
     int key_tiles = rapt_ceil_div(blocks_of(p->len_k), s->key_blocks);
     int query_tiles = rapt_ceil_div(blocks_of(p->len_q), s->warps);
     bool shared = rapt_brief_is_shared(p, &p->bias);
+    s->groups =
+        may_group(target, s) && s->key_blocks >= 4 && s->bias_gradient != RAPT_BRIEF_WRITES_D_BIAS;
     if (!s->backward) {
         s->keeps_keys = key_tiles == 1 && query_tiles > 1 && !shared;
         s->steps = s->key_tiles = key_tiles;
@@ -50,7 +61,8 @@ static int registers(const rapt_target *target, const rapt_problem *p, const rap
     int patches = rapt_ceil_div(2 * s->key_blocks, s->warps) * rows;
     int first_half = scores * (RAPT_HAS_DERIVATIVE(has) ? 2 : 1) + rows + rows / 2;
     bool one_step = !s->keeps_keys && s->steps == 1;
-    return count + 8 + (one_step ? rapt_max(first_half, patches) : first_half + patches) +
+    return count + (s->groups ? -8 : 8) +
+           (one_step ? rapt_max(first_half, patches) : first_half + patches) +
            (sums_d_bias(s) ? s->steps * scores : 0);
 }
 
@@ -63,28 +75,35 @@ static int occupancy(const rapt_target *target, const rapt_problem *p, const rap
     return rapt_min(rapt_min(by_memory, 512 / needed * 4 / s->warps), 16);
 }
 
-static void prefer(const rapt_problem *p, rapt_brief_shape *s) {
+/* Of 8 and 12 warps, those that leave the fewest idle. */
+static int whole_groups(int queries) {
+    return rapt_ceil_div(queries, 12) * 12 < rapt_ceil_div(queries, 8) * 8 ? 12 : 8;
+}
+
+static void prefer(const rapt_target *target, const rapt_problem *p, rapt_brief_shape *s) {
     int keys = blocks_of(p->len_k), queries = blocks_of(p->len_q);
-    bool one_tile = keys <= RAPT_BRIEF_MOST_KEY_BLOCKS;
-    if (!s->backward) {
-        s->key_blocks = even_part(keys, RAPT_BRIEF_MOST_KEY_BLOCKS);
-        s->warps = even_part(queries, !one_tile ? 12 : queries <= 8 ? 8 : 4);
-        return;
+    if (keys <= RAPT_BRIEF_MOST_KEY_BLOCKS) {
+        s->key_blocks = keys;
+        s->warps = queries > 8 ? 4 : s->backward ? rapt_max(queries, keys) : queries;
+    } else if (has_groups(target, s) && queries > 4) {
+        s->key_blocks = s->backward ? 4 : even_part(keys, RAPT_BRIEF_MOST_KEY_BLOCKS);
+        s->warps = s->backward ? whole_groups(queries) : 4;
+    } else {
+        s->key_blocks = even_part(keys, s->backward ? 4 : RAPT_BRIEF_MOST_KEY_BLOCKS);
+        s->warps = s->backward ? rapt_max(even_part(queries, 8), 4) : even_part(queries, 12);
     }
-    s->key_blocks = one_tile ? keys : even_part(keys, 4);
-    s->warps = one_tile && queries > 8 ? 4 : rapt_max(even_part(queries, 8), s->key_blocks);
 }
 
 /* Finds the widest tile of keys that fits, with the nearest number of warps. More warps may fit
  * where fewer do not, because they share out dK and dV. */
 static void shrink(const rapt_target *target, const rapt_problem *p, rapt_brief_shape *s) {
-    const int preferred = s->warps;
+    const int preferred = s->warps, widest = s->key_blocks;
     for (int most = s->key_blocks; most; most = s->key_blocks - 1) {
-        s->key_blocks = even_part(blocks_of(p->len_k), most);
+        if (most < widest) s->key_blocks = even_part(blocks_of(p->len_k), most);
         for (int turn = 1; turn < 2 * MOST_WARPS; turn++) {
             s->warps = preferred + (turn % 2 ? -(turn / 2) : turn / 2);
             if (s->warps < 1 || s->warps > rapt_max(preferred, 8)) continue;
-            derive(p, s);
+            derive(target, p, s);
             if (occupancy(target, p, s)) return;
         }
     }
@@ -104,7 +123,7 @@ bool rapt_brief_shape_for(const rapt_target *target, const rapt_problem *p, rapt
                       (!p->d_bias.stride[RAPT_HEAD_AXIS] && p->heads_q > 1);
         s->bias_gradient = summed ? RAPT_BRIEF_SUMS_D_BIAS : RAPT_BRIEF_WRITES_D_BIAS;
     }
-    prefer(p, s);
+    prefer(target, p, s);
     shrink(target, p, s);
     s->warps = rapt_setting(settings, "warps", s->warps);
     s->key_blocks = rapt_setting(settings, "key_blocks", s->key_blocks);
@@ -112,12 +131,9 @@ bool rapt_brief_shape_for(const rapt_target *target, const rapt_problem *p, rapt
         s->key_blocks > RAPT_BRIEF_MOST_KEY_BLOCKS) {
         return false;
     }
-    derive(p, s);
-    bool may_group = !strcmp(target->arch, "sm_90") && s->warps % 4 == 0 &&
-                     (s->dim == 32 || s->dim == 64) && (!s->backward || s->key_blocks == 4);
-    s->groups = rapt_setting(settings, "groups", may_group && s->key_tiles > 1);
-    if (s->groups && (s->groups != 1 || !may_group)) return false;
-    s->guesses = !s->backward && rapt_setting(settings, "guesses", s->key_tiles > 1);
+    derive(target, p, s);
+    s->groups = rapt_setting(settings, "groups", s->groups);
+    if (s->groups && (s->groups != 1 || !may_group(target, s))) return false;
     s->occupancy = rapt_setting(settings, "occupancy", occupancy(target, p, s));
     return s->occupancy > 0;
 }
@@ -143,7 +159,6 @@ void rapt_brief_variant(const rapt_problem *p, const rapt_brief_shape *s, rapt_v
     rapt_define_option(v, "BANDED", "band",
                        rapt_features_of(p) & (RAPT_FEATURE(CAUSAL) | RAPT_FEATURE(WINDOW)));
     if (!s->backward) {
-        rapt_name_word(v, "guess", s->guesses);
         rapt_define_option(v, "SINKS", "sinks", p->sinks.type);
         return;
     }

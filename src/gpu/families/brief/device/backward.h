@@ -154,7 +154,12 @@ RAPT_INLINE void differentiate(const rapt_brief_arguments *a, corner at, int sta
     rapt_tile k = key_tile(at.batch & 1, 0), v = key_tile(at.batch & 1, 1);
     rapt_sum s[KEY_BLOCKS], derivatives[KEY_BLOCKS], d_q[DIM_BLOCKS];
     float exponents[RAPT_LANE_ROWS], deltas[RAPT_LANE_ROWS];
-    make_scores(p, &seen, at, query_tile(stage, 0), k, s, derivatives);
+    const key_mask mask = read_key_mask(p, at);
+    rapt_operand q[DIM_BLOCKS];
+    start_products(s, q, query_tile(stage, 0), k);
+    await_products(s);
+    make_scores(p, &seen, at, &mask, s, derivatives);
+    hide_scores(&seen, at.key, s);
     find_exponents(p, at, loaded, s, exponents);
 
     rapt_operand d_out[DIM_BLOCKS];
@@ -165,6 +170,7 @@ RAPT_INLINE void differentiate(const rapt_brief_arguments *a, corner at, int sta
         rapt_sum d[AT_ONCE];
         rapt_operand weights[AT_ONCE];
         multiply_rows(d, d_out, v, first);
+        await_products(d);
         RAPT_EACH (n, AT_ONCE) {
             int i = first + n;
             weigh_block(exponents, deltas, &s[i], &d[n]);

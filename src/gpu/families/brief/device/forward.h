@@ -17,23 +17,21 @@
 typedef struct softmax {
     float reference[RAPT_LANE_ROWS];
     float sum[RAPT_LANE_ROWS]; /* over this lane's columns */
-    bool huge;                 /* some reference in the warp is */
 } softmax;
 
-/* Raises each reference to its row's largest score in the first `blocks`. */
-RAPT_INLINE void follow_maximum(softmax *rows, const rapt_sum *s, int blocks) {
-    bool huge = false;
-    RAPT_EACH (r, RAPT_LANE_ROWS) {
-        float top = rows->reference[r];
-        RAPT_EACH (i, blocks) {
-            const float *four = s[i].at[r];
-            top = rapt_maximum(
-                top, rapt_maximum(rapt_maximum(four[0], four[1]), rapt_maximum(four[2], four[3])));
-        }
-        rows->reference[r] = top = rapt_row_max(top);
-        huge |= top != -RAPT_INFINITY && rapt_abs(top) > RAPT_HUGE_SCORE;
+RAPT_INLINE bool is_huge(float reference) {
+    return reference != -RAPT_INFINITY && rapt_abs(reference) > RAPT_HUGE_SCORE;
+}
+
+/* The largest score of a lane's row `r` in the first `blocks`. */
+RAPT_INLINE float largest(const rapt_sum *s, int blocks, int r) {
+    float top = -RAPT_INFINITY;
+    RAPT_EACH (i, blocks) {
+        const float *four = s[i].at[r];
+        float most = rapt_maximum(rapt_maximum(four[0], four[1]), rapt_maximum(four[2], four[3]));
+        top = i ? rapt_maximum(top, most) : most;
     }
-    rows->huge = rapt_any(huge);
+    return rapt_row_max(top);
 }
 
 /* The weights exp(score - less), and each row's sum of them in this lane. */
@@ -53,19 +51,20 @@ RAPT_INLINE void exponentiate(const rapt_sum *s, const float *less, rapt_operand
 }
 
 /* Makes the weights from the largest scores so far, and rescales what has been added up. */
-RAPT_INLINE void weigh_safely(softmax *rows, rapt_sum *s, rapt_sum *out, rapt_operand *weights,
-                              float *sums) {
-    const softmax before = *rows;
-    float less[RAPT_LANE_ROWS];
-    follow_maximum(rows, s, KEY_BLOCKS);
+RAPT_INLINE void weigh(softmax *rows, rapt_sum *s, rapt_sum *out, rapt_operand *weights) {
+    float less[RAPT_LANE_ROWS], sums[RAPT_LANE_ROWS];
+    bool huge = false;
     RAPT_EACH (r, RAPT_LANE_ROWS) {
+        float before = rows->reference[r];
+        rows->reference[r] = rapt_maximum(before, largest(s, KEY_BLOCKS, r));
         less[r] = rows->reference[r] == -RAPT_INFINITY ? 0.0f : rows->reference[r];
+        huge |= is_huge(less[r]);
         if (KEY_TILES == 1) continue;
-        float shrink = rapt_exp(before.reference[r] - less[r]);
+        float shrink = rapt_exp(before - less[r]);
         rows->sum[r] *= shrink;
         scale_row(out, r, shrink);
     }
-    if (rows->huge) {
+    if (rapt_any(huge)) {
         RAPT_EACH (r, RAPT_LANE_ROWS) {
             RAPT_EACH (i, KEY_BLOCKS) {
                 RAPT_EACH (c, RAPT_LANE_COLUMNS) s[i].at[r][c] -= less[r];
@@ -74,21 +73,27 @@ RAPT_INLINE void weigh_safely(softmax *rows, rapt_sum *s, rapt_sum *out, rapt_op
         }
     }
     exponentiate(s, less, weights, sums);
+    RAPT_EACH (r, RAPT_LANE_ROWS) rows->sum[r] += sums[r];
 }
 
-/* Over several tiles, a row's first 16 scores give its reference, and no more maxima are found
- * while its weights stay light. A reference of -inf makes them infinite or NaN, which are not. */
-RAPT_INLINE void weigh(softmax *rows, bool first, rapt_sum *s, rapt_sum *out,
-                       rapt_operand *weights) {
-    float sums[RAPT_LANE_ROWS];
-    bool unsafe = true;
-    if (GUESSES) {
-        if (first) follow_maximum(rows, s, 1);
-        exponentiate(s, rows->reference, weights, sums);
-        unsafe = rapt_any(rows->huge || !(sums[0] + sums[1] <= HEAVIEST));
+/* The same with no search for the largest score, and so no wait for it: a row's first 16 scores
+ * give its reference. Returns false, and leaves the rows as they were, if a weight is then too
+ * heavy. A reference of -inf makes the weights infinite or NaN, which counts as that. */
+RAPT_INLINE bool weigh_quickly(softmax *rows, bool first, const rapt_sum *s,
+                               rapt_operand *weights) {
+    float less[RAPT_LANE_ROWS], sums[RAPT_LANE_ROWS];
+    RAPT_EACH (r, RAPT_LANE_ROWS) {
+        float guess = largest(s, 1, r);
+        less[r] = first ? guess : rows->reference[r];
     }
-    if (unsafe) weigh_safely(rows, s, out, weights, sums);
-    RAPT_EACH (r, RAPT_LANE_ROWS) rows->sum[r] += sums[r];
+    exponentiate(s, less, weights, sums);
+    if (rapt_any(is_huge(less[0]) | is_huge(less[1]) | !(sums[0] + sums[1] <= HEAVIEST)))
+        return false;
+    RAPT_EACH (r, RAPT_LANE_ROWS) {
+        rows->reference[r] = less[r];
+        rows->sum[r] += sums[r];
+    }
+    return true;
 }
 
 /* Of the four lanes that share two rows, the even ones finish the first and the odd the second. */
@@ -150,22 +155,33 @@ RAPT_INLINE void forward(const rapt_brief_arguments *a) {
             RAPT_NO_UNROLL
             for (; at.step < key_tiles; at.step++, at.key += TILE_KEYS) keep_bias(p, at);
         }
-        softmax rows = {{-RAPT_INFINITY, -RAPT_INFINITY}, {0.0f, 0.0f}, false};
+        softmax rows = {{-RAPT_INFINITY, -RAPT_INFINITY}, {0.0f, 0.0f}};
         rapt_sum out[DIM_BLOCKS];
         clear_sums(out, DIM_BLOCKS);
 
         RAPT_NO_UNROLL
         for (at.step = at.key = 0; at.step < key_tiles; at.step++, at.key += TILE_KEYS) {
+            const key_mask mask = read_key_mask(p, at);
             await_tiles();
+            rapt_sum s[KEY_BLOCKS];
+            rapt_operand q[DIM_BLOCKS], weights[KEY_BLOCKS];
+            start_products(s, q, query_tile(stop & 1, 0), key_tile(stage, 0));
             bool last = at.step + 1 == key_tiles;
             if (last && stop + 1 < w.end) load_queries(p, w, stop + 1);
             if (!KEEPS_KEYS && stop + last < w.end)
                 load_keys(a, w, stop + last, last ? 0 : at.step + 1, stage ^ 1);
+            await_products(s);
 
-            rapt_sum s[KEY_BLOCKS];
-            rapt_operand weights[KEY_BLOCKS];
-            make_scores(p, &seen, at, query_tile(stop & 1, 0), key_tile(stage, 0), s, NULL);
-            weigh(&rows, at.step == 0, s, out, weights);
+            /* A whole tile has its own copy of make_scores, to overlap with the exponentials. */
+            bool weighed = false;
+            if (KEY_TILES > 1 && rapt_interval_covers(seen.all, at.key, TILE_KEYS)) {
+                make_scores(p, &seen, at, &mask, s, NULL);
+                weighed = weigh_quickly(&rows, at.step == 0, s, weights);
+            } else {
+                make_scores(p, &seen, at, &mask, s, NULL);
+                hide_scores(&seen, at.key, s);
+            }
+            if (!weighed) weigh(&rows, s, out, weights);
             RAPT_EACH (i, KEY_BLOCKS / AT_ONCE) add_rows(out, weights + i, key_tile(stage, 1), i);
             stage ^= 1;
         }

@@ -9,13 +9,14 @@
 #define AT_ONCE KEY_BLOCKS
 
 #define store_block rapt_store_sum_whole
+#define await_products rapt_group_await_dots<KEY_BLOCKS>
 #define publish rapt_publish_shared
 
 RAPT_INLINE void multiply_rows(rapt_sum *sums, const rapt_operand *held, rapt_tile with,
                                int first) {
     RAPT_ASSUME(WARPS % 4 == 0 && (DIM == 32 || DIM == 64), "warps are in groups, on whole panels");
     (void)first;
-    rapt_group_dots<TYPE, KEY_BLOCKS>(sums, held, with);
+    rapt_group_start_dots<TYPE, KEY_BLOCKS>(sums, held, with);
 }
 
 RAPT_INLINE void add_rows(rapt_sum *sums, rapt_operand *weights, rapt_tile of, int first) {

@@ -134,7 +134,7 @@ RAPT_INLINE void hide_block(const sight *seen, int key, rapt_sum *s) {
 
 /* Sets to -inf what the band hides of a tile that starts at `key`: often only the last keys. */
 RAPT_INLINE void hide_scores(const sight *seen, int key, rapt_sum *s) {
-    if (KEY_TILES > 1 && rapt_interval_covers(seen->all, key, TILE_KEYS)) return;
+    if (BACKWARD && KEY_TILES > 1 && rapt_interval_covers(seen->all, key, TILE_KEYS)) return;
     hide_block(seen, key + TILE_KEYS - 16, &s[KEY_BLOCKS - 1]);
     if (rapt_interval_covers(seen->all, key, TILE_KEYS - 16)) return;
     RAPT_EACH (i, KEY_BLOCKS - 1) hide_block(seen, key + 16 * i, &s[i]);
@@ -174,18 +174,21 @@ RAPT_INLINE void mask_scores(const rapt_problem *p, corner at, const key_mask *m
     }
 }
 
-/* Hidden scores are -inf. `derivatives` may be null. */
-RAPT_INLINE void make_scores(const rapt_problem *p, const sight *seen, corner at, rapt_tile q,
-                             rapt_tile k, rapt_sum *s, rapt_sum *derivatives) {
-    const key_mask mask = read_key_mask(p, at);
+/* `held` gets the warp's queries, and must stay as it is until await_products. */
+RAPT_INLINE void start_products(rapt_sum *products, rapt_operand *held, rapt_tile q, rapt_tile k) {
+    hold_rows(held, q);
+    RAPT_EACH (i, KEY_BLOCKS / AT_ONCE) multiply_rows(products + i, held, k, i);
+}
+
+/* Turns products into scores, with no branch. Those that the mask hides are -inf, but the band is
+ * left to hide_scores. `derivatives` may be null. */
+RAPT_INLINE void make_scores(const rapt_problem *p, const sight *seen, corner at,
+                             const key_mask *mask, rapt_sum *s, rapt_sum *derivatives) {
     const rapt_scoring how = {p,        RAPT_DEFINED_STEPS, p->scale, 0.0f,
                               at.batch, seen->band.shift,   false,    seen->band.origin};
     rapt_hook_row rows[RAPT_LANE_ROWS];
     RAPT_EACH (r, RAPT_LANE_ROWS)
         rows[r] = rapt_hook_row_of(&how, at.head, at.query + rapt_row(r), rapt_lane_column());
-    rapt_operand held[DIM_BLOCKS];
-    hold_rows(held, q);
-    RAPT_EACH (i, KEY_BLOCKS / AT_ONCE) multiply_rows(s + i, held, k, i);
     RAPT_EACH (i, KEY_BLOCKS) {
         rapt_sum bias = kept_bias(at.step, i);
         RAPT_EACH (r, RAPT_LANE_ROWS) {
@@ -197,8 +200,7 @@ RAPT_INLINE void make_scores(const rapt_problem *p, const sight *seen, corner at
             }
         }
     }
-    mask_scores(p, at, &mask, s);
-    hide_scores(seen, at.key, s);
+    mask_scores(p, at, mask, s);
 }
 
 #endif

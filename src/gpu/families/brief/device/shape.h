@@ -19,7 +19,6 @@
     X(keeps_keys, KEEPS_KEYS) /* it walks the queries, not the batch */                            \
     X(steps, STEPS)           /* for each batch entry, at most; 1 if it keeps its keys */          \
     X(groups, GROUPS)         /* its products are wgmma */                                         \
-    X(guesses, GUESSES)                                                                            \
     X(masks, MASKS)                                                                                \
     X(bias_gradient, BIAS_GRADIENT)                                                                \
     X(occupancy, OCCUPANCY)

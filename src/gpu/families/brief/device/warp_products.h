@@ -12,10 +12,14 @@
 /* Comes before a barrier, for products to see what the thread has written. */
 RAPT_INLINE void publish(void) {}
 
-/* The products of the held rows with a tile's rows, from block `first` on. */
+/* Starts the products of the held rows with a tile's rows, from block `first` on. */
 RAPT_INLINE void multiply_rows(rapt_sum *sums, const rapt_operand *held, rapt_tile with,
                                int first) {
     *sums = dots(held, with, 16 * first);
+}
+
+RAPT_INLINE void await_products(rapt_sum *sums) {
+    (void)sums;
 }
 
 /* Adds a tile's rows, from block `first` on, with these weights. */
