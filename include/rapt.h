@@ -25,7 +25,7 @@
 
 /* The most tokens in a tensor, and the largest position. */
 #define RAPT_MAX_LENGTH (1 << 28)
-/* The widest head. Forward also takes dim_qk up to RAPT_MAX_LATENT_DIM; the CPU has no limit. */
+/* The widest head. dim_qk may also be up to RAPT_MAX_LATENT_DIM; the CPU has no limit. */
 #define RAPT_MAX_GPU_DIM 512
 #define RAPT_MAX_LATENT_DIM 576
 /* The most tensors, and the most numbers, that a problem's functions may capture. */
@@ -86,6 +86,9 @@ enum {
     RAPT_FAST_ACCUMULATE = 1 << 10,   /* fp8 sums stay in the tensor cores; long rows drift */
     RAPT_SHARED_PAGE_TABLE = 1 << 11, /* page_table_stride is 0 on purpose: one row serves all */
     RAPT_CHECK_INDICES = 1 << 12,     /* CPU only: a run refuses a bad index, and writes nothing */
+    /* v is the first columns of k, and the caller will add d_v to d_k. Backward may then do that
+     * itself, which is faster, and leave zeros in d_v. */
+    RAPT_JOIN_D_V = 1 << 13,
 };
 
 /* Bits that a run sets in *rapt_problem.faults when an index array holds a bad value. The value is

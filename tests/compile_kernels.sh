@@ -24,6 +24,10 @@ compile "$@" --arch sm_90 --match 'hopper*' --len 1024 --dim 80
 lists='--arch sm_90 --len 4k --dim 128 --indices 4 --kernels family=lists'
 compile "$@" $lists --key-block 64 --match 'lists*'
 compile "$@" $lists --key-block 128 --match 'lists_*ward*'
+latent='--arch sm_90 --heads-q 128 --heads-kv 1 --dim-qk 576 --dim-v 512 --v-in-k'
+compile "$@" $latent --match 'latent*' --indices 2048
+compile "$@" $latent --match 'latent_forward*' --passes fwd --page 64
+compile "$@" $latent --match 'latent_forward*' --passes fwd --page 64 --indices 2048 --fp8-rows 656
 compile "$@" --arch sm_90,gfx942 --match 'prefix*' --batch 2 --page 16 --shared-prefix 512
 compile "$@" --arch sm_90,gfx942 --match '*fn*' --passes fwd --score-mod 'score + t[q_idx - kv_idx]' \
     --mask-mod 'q_idx >= kv_idx' --captured t:bf16:1k

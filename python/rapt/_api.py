@@ -45,7 +45,7 @@ def attention(
     caches     page_table, cache_index, k_new, v_new, new_offsets, new_lengths, rotary_cos,
                rotary_sin, rotary_positions, rotary_interleaved, rotary_fixed_query, shared_prefix
     execution  heads_first, out_dtype, deterministic, invariant, fast_accumulate, splits,
-               reserved_sms, threads, faults, kernels, any_layout
+               reserved_sms, threads, faults, kernels, any_layout, join_d_v
     """
     extras: tuple[str, ...] = ("lse",) if return_lse else ()
     if return_max_logit:

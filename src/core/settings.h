@@ -18,6 +18,7 @@ typedef struct rapt_settings {
         bool taken;
     } numbers[RAPT_MAX_SETTINGS];
     bool packed;                 /* choose only among the kernels that a pack is sure to hold */
+    bool fell_back;              /* and not among optional ones, for want of a compiler */
     struct rapt_settings *asked; /* for the tuner: gets each name asked for, and its value */
 } rapt_settings;
 

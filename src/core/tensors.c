@@ -137,6 +137,15 @@ int64_t rapt_key_entries(const rapt_problem *p) {
     return p->cache_index ? p->cache_entries : p->batch;
 }
 
+bool rapt_v_is_in_k(const rapt_problem *p) {
+    const int64_t extents[] = {rapt_key_entries(p), p->page_table ? p->page_size : p->len_k,
+                               p->heads_kv, p->dim_v};
+    for (int axis = 0; axis < 4; axis++) {
+        if (extents[axis] > 1 && p->v.stride[axis] != p->k.stride[axis]) return false;
+    }
+    return p->v.data == p->k.data;
+}
+
 static bool is_packed(const rapt_problem *p, rapt_axis batch_axis) {
     return (batch_axis == QUERY_ENTRIES && p->queries.offsets) ||
            (batch_axis == KEY_ENTRIES && p->keys.offsets) ||

@@ -26,6 +26,9 @@ const char *rapt_type_name(rapt_type type);
 /* The extent of k's and v's batch axis: pages, cache entries or sequences. */
 int64_t rapt_key_entries(const rapt_problem *p);
 
+/* Whether each row of v starts where that of k does, as in a latent cache. */
+bool rapt_v_is_in_k(const rapt_problem *p);
+
 /* Checks a tensor that has to be given. */
 rapt_status rapt_tensor_check(const rapt_tensor *tensor, const rapt_tensor_rule *rule,
                               rapt_stage stage);

@@ -145,7 +145,7 @@ rapt_features rapt_cpu_takes(rapt_pass pass) {
                          RAPT_MASK_FEATURES | RAPT_FEATURE(SINKS) | RAPT_FEATURE(DROPOUT) |
                          RAPT_FEATURE(FP32) | RAPT_FEATURE(WIDE_OUT) | RAPT_FEATURE(DETERMINISTIC) |
                          RAPT_FEATURE(INVARIANT) | RAPT_FEATURE(ANY_LAYOUT) |
-                         RAPT_FEATURE(KEY_INDICES);
+                         RAPT_FEATURE(JOIN_D_V) | RAPT_FEATURE(KEY_INDICES);
     if (pass == RAPT_BACKWARD)
         return both | RAPT_FEATURE(WIDE_D_OUT) | RAPT_FEATURE(D_LSE) | RAPT_FEATURE(D_BIAS) |
                RAPT_FEATURE(D_SINKS) | RAPT_FEATURE(D_CAPTURED);

@@ -100,7 +100,7 @@ static rapt_status create_plan(rapt_plan *plan, rapt_settings *settings) {
     rapt_status status = fill_plan(plan, settings, state);
     if (status == RAPT_NO_COMPILER && rapt_selection_is_optional(&state->selection, settings)) {
         rapt_log_event("no pack holds %s, so slower kernels are used", plan->kernels);
-        settings->packed = true;
+        settings->fell_back = true;
         status = fill_plan(plan, settings, state);
     }
     if (status != RAPT_OK) free(state);

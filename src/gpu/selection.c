@@ -8,13 +8,9 @@
 #include <stdio.h>
 #include <string.h>
 
-const rapt_family *const rapt_families[] = {&rapt_brief_family,
-                                            &rapt_lists_family,
-                                            &rapt_decode_family,
-                                            &rapt_hopper_family,
-                                            &rapt_portable_family,
-                                            &rapt_blackwell_family,
-                                            NULL};
+const rapt_family *const rapt_families[] = {
+    &rapt_latent_family, &rapt_brief_family,    &rapt_lists_family,     &rapt_decode_family,
+    &rapt_hopper_family, &rapt_portable_family, &rapt_blackwell_family, NULL};
 
 /* What runs the pass for a family, or null. */
 static const rapt_family *runner(const rapt_family *family, rapt_pass pass) {
@@ -67,15 +63,17 @@ static rapt_status named_family(const rapt_choice *choice, const rapt_problem *p
                      name, choice->target.arch, refusal);
 }
 
-/* The first that can run the problem and does not defer, or else the last that can. */
+/* The first that can run the problem and does not defer, or else the last that can. Optional
+ * families count only if the caller's settings are given. */
 static rapt_status best_family(const rapt_family *const *candidates, const rapt_choice *choice,
-                               const rapt_problem *problem, bool takes_optional,
+                               const rapt_problem *problem, const rapt_settings *optional,
                                const rapt_family **found) {
     char reasons[1024] = "";
     for (const rapt_family *const *at = candidates; *at; at++) {
         const rapt_family *family = *at;
         if (family->unproven) continue;
-        if (family->optional && !takes_optional) continue;
+        if (family->optional && (!optional || (optional->packed && !family->few_variants)))
+            continue;
         char refusal[RAPT_REASON_BYTES];
         if (rapt_family_refuses(family, &choice->target, problem, choice->pass, refusal)) {
             rapt_append(reasons, sizeof reasons, "; ", family->name);
@@ -108,8 +106,11 @@ static rapt_status select_rest(const rapt_problem *problem, rapt_selection *s) {
     if (!s->family->leaves || !s->family->leaves(&s->main, problem, NULL, &rest)) return RAPT_OK;
     const rapt_family *const *own = rapt_families;
     while (*own != s->family) own++;
-    RAPT_TRY(best_family(own + 1, &s->rest, &rest, false, &s->rest_family));
-    return s->rest_family->choose(&rest, &(rapt_settings){0}, &s->rest);
+    RAPT_TRY(best_family(own + 1, &s->rest, &rest, NULL, &s->rest_family));
+    /* A family that is named leaves nothing in its turn. */
+    rapt_settings named = {0};
+    snprintf(named.family, sizeof named.family, "%s", s->rest_family->name);
+    return s->rest_family->choose(&rest, &named, &s->rest);
 }
 
 /* The decode family packs any group of heads into small tiles, and Hopper's is faster on full ones.
@@ -132,7 +133,7 @@ static rapt_status select_prefix(const rapt_problem *prefix, bool named, rapt_se
 
 /* Numbers that name no family are meant for the usual ones. */
 static bool takes_optional(rapt_settings *settings) {
-    return !settings->packed && settings->count == (rapt_setting(settings, "tuned", -1) != -1);
+    return !settings->fell_back && settings->count == (rapt_setting(settings, "tuned", -1) != -1);
 }
 
 static rapt_status select_with(const rapt_target *target, const rapt_problem *problem,
@@ -153,9 +154,10 @@ static rapt_status select_with(const rapt_target *target, const rapt_problem *pr
         rapt_prefix_choose(&seen, &s->prefix_passes, &split);
         seen = split.own;
     }
-    RAPT_TRY(settings->family[0] ? named_family(&s->main, &seen, settings->family, &s->family)
-                                 : best_family(rapt_families, &s->main, &seen,
-                                               takes_optional(settings), &s->family));
+    RAPT_TRY(settings->family[0]
+                 ? named_family(&s->main, &seen, settings->family, &s->family)
+                 : best_family(rapt_families, &s->main, &seen,
+                               takes_optional(settings) ? settings : NULL, &s->family));
     /* Sizes are upper bounds, so a plan with no work for the family never has any. */
     if (rapt_side_needs_family(problem)) {
         RAPT_TRY(s->family->choose(&seen, settings, &s->main));

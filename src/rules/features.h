@@ -62,6 +62,7 @@
     X(DETERMINISTIC, "deterministic", (p->flags & RAPT_DETERMINISTIC))                             \
     X(INVARIANT, "invariant", (p->flags & RAPT_INVARIANT))                                         \
     X(ANY_LAYOUT, "any_layout", (p->flags & RAPT_ANY_LAYOUT))                                      \
+    X(JOIN_D_V, "join_d_v", (p->flags & RAPT_JOIN_D_V))                                            \
     X(FAST_ACCUMULATE, "fast_accumulate", (p->flags & RAPT_FAST_ACCUMULATE))
 
 typedef uint64_t rapt_features;

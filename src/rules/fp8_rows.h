@@ -54,13 +54,6 @@ RAPT_INLINE float rapt_fp8_row_scale(int type, rapt_fp8_row row, int group) {
     return rapt_e8m0_value(row.scales[group]);
 }
 
-RAPT_INLINE float rapt_fp8_row_value(int type, rapt_fp8_row row, int d) {
-    int narrow = RAPT_ROW_NARROW_DIM(type);
-    if (d >= narrow) return rapt_decode(RAPT_BF16, row.wide[d - narrow]);
-    return rapt_decode(RAPT_E4M3, row.narrow[d]) *
-           rapt_fp8_row_scale(type, row, d / RAPT_ROW_GROUP(type));
-}
-
 /* Writes and returns a group's scale: the least power of two, from 2^-13 up, that brings its
  * largest magnitude within e4m3's 448. DeepSeek's own caches have the same. */
 RAPT_INLINE float rapt_fp8_row_set_scale(int type, rapt_fp8_row row, int group, float largest,

@@ -23,9 +23,9 @@ enum { MOST_BUILDS = 4096, MOST_WORDS = EMU_MOST_DEFINES + 64 };
 typedef enum constants { NO_CONSTANTS, SHAPE_CONSTANTS, ALL_CONSTANTS } constants;
 
 /* Those that choose a wgmma's type and width. */
-static const char *const shapes[] = {"TYPE",    "Q_TYPE",     "KV_TYPE", "DIM_QK",
-                                     "DIM_V",   "TILE_K",     "TILE_Q",  "DQ_WIDTH",
-                                     "CROWDED", "SIDE_WARPS", "DIM",     "KEY_BLOCKS"};
+static const char *const shapes[] = {"TYPE",   "Q_TYPE",     "KV_TYPE",  "DIM_QK",    "DIM_V",
+                                     "TILE_K", "TILE_Q",     "DQ_WIDTH", "CROWDED",   "SIDE_WARPS",
+                                     "DIM",    "KEY_BLOCKS", "PANELS",   "HEAD_TILES"};
 
 static _Thread_local char message[PATH_MAX + 256];
 

@@ -45,6 +45,7 @@ RAPT_INLINE void rapt_mbarrier_publish(void) {}
 /* Every loop that waits for another block calls rapt_trap_if_stuck. */
 #define rapt_trap_if_stuck(since) ((void)(since), emu_poll(EMU_SITE))
 RAPT_INLINE void rapt_pause(void) {}
+RAPT_INLINE void rapt_prefetch(const void *) {}
 
 EMU_ROUTINE int rapt_load_acquire(const int *at) {
     emu_acquire(at);
@@ -71,6 +72,8 @@ RAPT_INLINE rapt_bytes16 rapt_load_fresh16(const rapt_bytes16 *at) {
 
 #define rapt_prefetch_map emu_check_map
 #define rapt_bulk_load emu_bulk_load
+#define rapt_bulk_load_kept(to, from, bytes, barrier, policy)                                      \
+    emu_bulk_load(to, from, bytes, barrier)
 #define rapt_stores_commit emu_stores_commit
 #define rapt_stores_wait_read emu_stores_wait_read
 

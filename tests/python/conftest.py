@@ -15,7 +15,13 @@ import pytest
 import torch
 
 import rapt
-from targets import SLOW, pytest_collection_modifyitems, pytest_pyfunc_call, target  # noqa: F401
+from targets import (  # noqa: F401
+    SLOW,
+    hopper_card,
+    pytest_collection_modifyitems,
+    pytest_pyfunc_call,
+    target,
+)
 
 GPU_FAMILIES = ("hopper", "portable")
 

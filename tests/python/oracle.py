@@ -34,7 +34,7 @@ MEANINGFUL = (
 NEUTRAL = (
     *("max_q_length", "max_k_length", "out_dtype", "deterministic", "invariant", "splits"),
     *("fast_accumulate", "reserved_sms", "threads", "faults", "kernels", "any_layout"),
-    "shared_prefix",
+    *("shared_prefix", "join_d_v"),
 )
 
 

@@ -159,6 +159,14 @@ def pytest_collection_modifyitems(items):
     items[:] = filter(is_wanted, items)
 
 
+@pytest.fixture(params=["emulated" if EMULATING else pytest.param("gpu", marks=pytest.mark.gpu)])
+def hopper_card(request):
+    if not EMULATING and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("this family needs a Hopper card")
+    with TARGETS[request.param].active():
+        yield TARGETS[request.param]
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem):
     """Any other refusal fails the test."""

@@ -149,6 +149,7 @@ PROBES = {
     "RAPT_DETERMINISTIC": Probe("deterministic", {"deterministic": True}, hint=True),
     "RAPT_INVARIANT": Probe("invariant", {"invariant": True}, hint=True),
     "RAPT_ANY_LAYOUT": Probe("any_layout", {"any_layout": True}, hint=True),
+    "RAPT_JOIN_D_V": Probe("join_d_v", {"join_d_v": True}, hint=True),
     "RAPT_FAST_ACCUMULATE": Probe("e4m3 fast_accumulate", {"fast_accumulate": True}, FP8, True),
 }
 IN_EVERY_CALL = "q k v out lse stats d_out d_q d_k d_v batch len_q len_k heads_q heads_kv"

@@ -26,6 +26,7 @@ MAY_INCLUDE = {
     "src/gpu/persistent/": (*GPU_BASE, "src/gpu/prim/"),
     "src/gpu/families/blackwell/": FAMILY,
     "src/gpu/families/brief/": FAMILY,
+    "src/gpu/families/latent/": FAMILY,
     "src/gpu/families/lists/": FAMILY,
     "src/gpu/families/decode/": FAMILY,
     "src/gpu/families/hopper/": FAMILY,

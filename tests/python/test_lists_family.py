@@ -11,22 +11,16 @@ from caches import dense_cache, offsets_of, paged
 from functions import Written
 from guarded import Call
 from samples import BF16, F16, F32, assert_same_bits, int32, problem
-from targets import EMULATING, SLOW, TARGETS, compare
+from targets import EMULATING, SLOW, compare
 
 INDEX_FAULT, PAGE_FAULT, OFFSET_FAULT = 1 << 5, 1 << 2, 1 << 0
 # Several rounds of several sections, and blocks with more picks than a tile takes.
 SMALL = "section_lists=13,round_sections=3,tile_picks=7"
 
 
-@pytest.fixture(
-    params=["emulated" if EMULATING else pytest.param("gpu", marks=pytest.mark.gpu)], name="card"
-)
-def hopper_card(request):
-    target = dataclasses.replace(TARGETS[request.param], family="lists")
-    if not EMULATING and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("the lists family needs a Hopper card")
-    with target.active():
-        yield target
+@pytest.fixture
+def card(hopper_card):
+    return dataclasses.replace(hopper_card, family="lists")
 
 
 def run(card, call, settings=None):

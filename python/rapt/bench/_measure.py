@@ -21,7 +21,7 @@ from ._implementations import Call, Implementation, rapt_plan
 from ._inputs import Inputs, Reference, make_inputs
 from ._modern import Step
 from ._results import Row
-from ._steps import Batch, StepImplementation, StepReference, rapt_options
+from ._steps import Batch, StepImplementation, StepReference, rapt_arguments
 from ._timing import Method, Work, as_graph, take_turns
 
 # Decoding rotates through this many bytes of caches, several times any GPU's L2.
@@ -139,7 +139,8 @@ def measure_step(
     times = take_turns(works, method, device)
     flushes = times.pop("", 0.0)
     row.seconds = {name: (seconds - flushes) / laps for name, seconds in times.items()}
-    return _fill_in(row, step, lambda: rapt.plan_forward(x.q, x.k, x.v, **rapt_options(step, x)))
+    tensors, options = rapt_arguments(step, x)
+    return _fill_in(row, step, lambda: rapt.plan_forward(*tensors, **options))
 
 
 def measure(

@@ -108,8 +108,17 @@ def rapt_options(step: Step, x: Batch) -> dict[str, Any]:
     return options
 
 
+def rapt_arguments(step: Step, x: Batch) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
+    if not step.pool:
+        return (x.q, x.k, x.v), rapt_options(step, x)
+    # The queries are one sequence, and each one's row of the table is its list.
+    tensors = x.q, x.k[:, 0], x.v[:, 0]
+    return tensors, {"key_indices": x.table[:, None], "kernels": step.kernels}
+
+
 def _rapt(step: Step, x: Batch) -> Call:
-    return functools.partial(rapt.attention, x.q, x.k, x.v, **rapt_options(step, x))
+    tensors, options = rapt_arguments(step, x)
+    return functools.partial(rapt.attention, *tensors, **options)
 
 
 def _rapt_fp8(step: Step, x: Batch) -> Call:

@@ -25,9 +25,10 @@ typedef struct rapt_family {
     const char *name;
     /* It has never run on its hardware, so only a setting or a tuning entry selects it. */
     bool unproven;
-    /* Its variants follow the lengths too closely for a pack to hold them all. A later family must
-     * be able to run whatever it can, and does when there is no compiler. */
-    bool optional;
+    /* A later family must be able to run whatever it can, and does when there is no compiler. Packs
+     * leave it out, as its variants follow the lengths too closely, unless it has `few_variants`.
+     */
+    bool optional, few_variants;
     /* The features that it takes; none if it lacks the pass on the target. */
     rapt_features (*takes)(const rapt_target *target, rapt_pass pass);
     /* Optional: null, or why it cannot run a problem although it takes all its features. */
@@ -52,6 +53,12 @@ typedef struct rapt_family {
     const struct rapt_family *tangents;
 } rapt_family;
 
+/* The query tokens of the longest sequence, as far as the host can tell. */
+static inline int64_t rapt_longest_queries(const rapt_problem *p) {
+    if (p->queries.max_length && rapt_is_ragged(&p->queries)) return p->queries.max_length;
+    return p->queries.offsets && p->len_q <= rapt_likely_batch(p) ? 1 : p->len_q;
+}
+
 /* In order of preference, ending with null. */
 extern const rapt_family *const rapt_families[];
 
@@ -59,6 +66,7 @@ extern const rapt_family rapt_blackwell_family;
 extern const rapt_family rapt_brief_family;
 extern const rapt_family rapt_decode_family;
 extern const rapt_family rapt_hopper_family;
+extern const rapt_family rapt_latent_family;
 extern const rapt_family rapt_lists_family;
 extern const rapt_family rapt_portable_family;
 

@@ -150,6 +150,11 @@ RAPT_INLINE rapt_bytes16 rapt_load_fresh16(const rapt_bytes16 *at) {
     return rapt_bytes16{{x.x, x.y, x.z, x.w}};
 }
 
+/* Brings a line of the cache into L2. */
+RAPT_INLINE void rapt_prefetch(const void *at) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+}
+
 RAPT_INLINE void rapt_increment_release(int *at) {
     asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(at) : "memory");
 }
@@ -192,6 +197,16 @@ RAPT_INLINE void rapt_bulk_load(int to, const void *from, int bytes, int barrier
                  :
                  : "r"(rapt_shared_address(to)), "l"(from), "r"(bytes),
                    "r"(rapt_shared_address(barrier))
+                 : "memory");
+}
+
+RAPT_INLINE void rapt_bulk_load_kept(int to, const void *from, int bytes, int barrier,
+                                     uint64_t policy) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1], %2, [%3], %4;"
+                 :
+                 : "r"(rapt_shared_address(to)), "l"(from), "r"(bytes),
+                   "r"(rapt_shared_address(barrier)), "l"(policy)
                  : "memory");
 }
 

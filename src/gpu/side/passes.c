@@ -27,8 +27,10 @@ static int64_t full_grid(const rapt_choice *side) {
 
 rapt_features rapt_side_takes(rapt_features family, rapt_pass pass) {
     if (rapt_is_tangent(pass)) return 0;
-    if (pass == RAPT_BACKWARD) return family & RAPT_FEATURE(SINKS) ? RAPT_FEATURE(D_SINKS) : 0;
-    return RAPT_FEATURE(APPEND) | RAPT_FEATURE(ROTARY) | RAPT_FEATURE(PROBS) |
+    const rapt_features leave = RAPT_FEATURE(JOIN_D_V); /* which no family has to use */
+    if (pass == RAPT_BACKWARD)
+        return leave | (family & RAPT_FEATURE(SINKS) ? RAPT_FEATURE(D_SINKS) : 0);
+    return leave | RAPT_FEATURE(APPEND) | RAPT_FEATURE(ROTARY) | RAPT_FEATURE(PROBS) |
            RAPT_FEATURE(SHARED_PREFIX) |
            (family & RAPT_FEATURE(DROPOUT) ? RAPT_FEATURE(DROPOUT_MASK) : 0);
 }

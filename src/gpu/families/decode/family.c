@@ -1,4 +1,5 @@
 /* The decode family: few queries over many keys, and any problem that asks for splits. */
+#include "core/tensors.h"
 #include "gpu/families/decode/tiling.h"
 #include "gpu/side/device/arguments.h"
 #include "gpu/side/parts.h"
@@ -77,15 +78,9 @@ static const char *refusal(const rapt_target *target, const rapt_problem *p, rap
     return misfit(NULL, p);
 }
 
-/* The query tokens of the longest sequence, as far as the host can tell. */
-static int64_t longest_queries(const rapt_problem *p) {
-    if (p->queries.max_length && rapt_is_ragged(&p->queries)) return p->queries.max_length;
-    return p->queries.offsets && p->len_q <= rapt_likely_batch(p) ? 1 : p->len_q;
-}
-
 /* The keys that one sequence's queries see, at most. */
 static int64_t seen_keys(const rapt_problem *p) {
-    int64_t window = p->window_left + p->window_right + longest_queries(p);
+    int64_t window = p->window_left + p->window_right + rapt_longest_queries(p);
     int64_t keys = p->keys.max_length && rapt_is_ragged(&p->keys) ? p->keys.max_length : p->len_k;
     return window < keys ? window : keys;
 }
@@ -100,7 +95,7 @@ static bool may_be_mixed(const rapt_problem *p) {
 
 static bool defers(const rapt_target *target, const rapt_problem *p, rapt_pass pass) {
     (void)pass;
-    int64_t tokens = longest_queries(p);
+    int64_t tokens = rapt_longest_queries(p);
     if (p->splits > 1 || tokens <= RAPT_DECODE_MOST_TOKENS || may_be_mixed(p)) return false;
     int64_t prefill_blocks = rapt_likely_batch(p) * p->heads_q * groups(tokens, PREFILL_ROWS);
     bool starved = 3 * prefill_blocks < target->processors && seen_keys(p) >= 4 * tokens + 2048;
@@ -116,7 +111,7 @@ static rapt_problem rest_of(const rapt_problem *p, const int32_t *lengths) {
 }
 
 static bool has_long_sequences(const config *c, const rapt_problem *p) {
-    return c->mixed && longest_queries(p) > RAPT_DECODE_MOST_TOKENS;
+    return c->mixed && rapt_longest_queries(p) > RAPT_DECODE_MOST_TOKENS;
 }
 
 static bool leaves(const rapt_choice *choice, const rapt_problem *p, void *workspace,
@@ -148,10 +143,6 @@ static bool v_may_be_in_k(const rapt_problem *p) {
     return p->dim_qk > 256 && p->dim_v < p->dim_qk;
 }
 
-static bool v_is_in_k(const rapt_problem *p) {
-    return p->v.data == p->k.data && memcmp(p->v.stride, p->k.stride, sizeof p->k.stride) == 0;
-}
-
 static bool may_split(const config *c, const rapt_problem *p) {
     return p->splits ? p->splits > 1 : c->whole != 1;
 }
@@ -172,7 +163,7 @@ static rapt_status choose(const rapt_problem *p, rapt_settings *settings, rapt_c
     const rapt_target *target = &choice->target;
     config c = {.whole = -1};
     c.mixed = may_be_mixed(p) && !settings->family[0];
-    int64_t tokens = has_long_sequences(&c, p) ? 1 : longest_queries(p);
+    int64_t tokens = has_long_sequences(&c, p) ? 1 : rapt_longest_queries(p);
     rapt_decode_shape shape;
     RAPT_TRY(rapt_decode_shape_for(target, p, tokens, settings, &shape));
     c.tile_rows = 16 * shape.row_warps;
@@ -182,7 +173,7 @@ static rapt_status choose(const rapt_problem *p, rapt_settings *settings, rapt_c
         tiling.shape.v_in_k = slot == ATTEND_V_IN_K;
         /* Settings are for the kernel that this layout would run. */
         rapt_settings none = {0};
-        bool expected = tiling.shape.v_in_k == (both && v_is_in_k(p));
+        bool expected = tiling.shape.v_in_k == (both && rapt_v_is_in_k(p));
         RAPT_TRY(rapt_decode_tile(target, expected ? settings : &none, &tiling));
         rapt_decode_variant(target, p, &tiling, &choice->variants[slot]);
         c.blocks[slot] = tiling.blocks;
@@ -248,7 +239,7 @@ static void deal(const rapt_choice *choice, const config *c, int slot, rapt_deco
 }
 
 static int attend_slot(const rapt_choice *choice, const rapt_problem *p) {
-    return choice->variants[ATTEND_V_IN_K].source && v_is_in_k(p) ? ATTEND_V_IN_K : ATTEND;
+    return choice->variants[ATTEND_V_IN_K].source && rapt_v_is_in_k(p) ? ATTEND_V_IN_K : ATTEND;
 }
 
 static bool has_plain_spans(const rapt_problem *p) {

@@ -16,9 +16,19 @@ typedef struct cursor {
     int64_t into, left, share;
 } cursor;
 
-/* Neither is negative, which makes the division cheaper. */
+/* Neither is negative. The compiler's own wide division is a call, and any call serialises Hopper's
+ * matrix products. */
 RAPT_INLINE int64_t wide_quotient(int64_t dividend, int64_t divisor) {
-    return (int64_t)((uint64_t)dividend / (uint64_t)divisor);
+    if (__builtin_expect(!((dividend | divisor) >> 32), 1))
+        return (uint32_t)dividend / (uint32_t)divisor;
+    int64_t quotient = 0;
+    RAPT_NO_UNROLL
+    for (int bit = 62; bit >= 0; bit--) {
+        bool fits = dividend >> bit >= divisor;
+        if (fits) dividend -= divisor << bit;
+        quotient = 2 * quotient + fits;
+    }
+    return quotient;
 }
 
 /* The run of sequences whose costs this thread adds up. */

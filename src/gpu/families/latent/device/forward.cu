@@ -1,0 +1,304 @@
+/* Latent attention forward on Hopper: one persistent block for each multiprocessor.
+ *
+ * Warp roles. A tile is 64 packed query rows, whose output fills half of the registers. So the
+ * first warpgroup, the scorer, holds most of Q, and makes the scores and the weights. The next two
+ * are adders: one sums the values of the rows' back, and one those of their front. The last has the
+ * planner (planner.h) and the copiers (copiers.h).
+ *
+ * Shared memory (latent_layout_of) has the rings of rows, the rest of Q, and the weights that the
+ * scorer hands to the adders, with a note of what to multiply their sums by.
+ *
+ * Barriers, and who ends their phases:
+ *
+ *   front_full, back_full   the copiers    front_empty, back_empty   that adder; the scorer, for Q
+ *   handed_full             the scorer     handed_empty              both adders
+ *   handed_late             the scorer, once it has started the next step's scores
+ *   places_full             the planner    places_empty              the copiers and the scorer
+ *   record_full             the planner    record_empty              every other warp
+ *
+ * The tensor cores would idle while the scorer takes exponentials. With DEFERS the front's adder
+ * waits for handed_late, so that its product runs just then. */
+#include "gpu/families/latent/device/arguments.h"
+#include "rules/number.h"
+
+#define SHAPE latent_forward_shape(PANELS, CACHE_TYPE != TYPE, STAGED)
+#define AT latent_layout_of(SHAPE)
+#define FRONT_STAGES (SHAPE.front_stages)
+#define HANDED_STAGES (SHAPE.handed_stages)
+/* A deferred product keeps its buffers through the next step, so it needs one more of each. */
+#define DEFERS (!WIDENS)
+#define HELD (PANELS - SHAPE.query_panels)
+
+#include "gpu/families/latent/device/boxes.h"
+#include "gpu/families/latent/device/forward_schedule.h"
+#include "gpu/families/latent/device/scores.h"
+#include "gpu/families/latent/device/wideners.h"
+
+#define THREADS (4 * RAPT_GROUP_THREADS)
+#define ADDER_REGISTERS 160
+#define PRODUCER_REGISTERS (STAGED ? 64 : WIDENS ? 112 : 32)
+#define SCORER_REGISTERS (512 - 2 * ADDER_REGISTERS - PRODUCER_REGISTERS)
+
+/* An adder's 256 columns are two products, as one must fit the registers that it starts with. */
+#define SUM_COLUMNS 128
+
+/* A row keeps its reference until a score passes it by this much. */
+#define SLACK (8.0f * RAPT_LN2)
+
+/* For a thread's two rows: what the sums so far are multiplied by, and then the finished ones. */
+typedef struct __attribute__((aligned(16))) note {
+    float factor[2], gain[2];
+} note;
+
+RAPT_INLINE note *own_note(int slot) {
+    return (note *)rapt_shared(AT.notes + slot * LATENT_NOTE_BYTES) +
+           (rapt_thread_anew() % RAPT_GROUP_THREADS >> 2);
+}
+
+typedef struct running_rows {
+    float reference[2], sum[2]; /* the sum is this thread's share */
+} running_rows;
+
+/* Turns scores into weights. `factor` gets what the earlier sums must be multiplied by. */
+RAPT_INLINE void soften(running_rows *rows, float *s, float slack, float factor[2]) {
+    float top[2];
+    RAPT_EACH (half, 2) {
+        float chains[2] = {s[2 * half], s[2 * half + 1]};
+        RAPT_EACH (i, SCORES) {
+            if (i >= 4 && rapt_sum_half(i) == half)
+                chains[i & 1] = rapt_maximum(chains[i & 1], s[i]);
+        }
+        top[half] = rapt_maximum(chains[0], chains[1]);
+        factor[half] = 1.0f;
+    }
+    bool moves = (top[0] > rows->reference[0] + slack) | (top[1] > rows->reference[1] + slack);
+    if (__builtin_expect(rapt_any(moves), 0)) {
+        RAPT_EACH (half, 2) {
+            float row_top = rapt_lanes_max(top[half], 4), old = rows->reference[half];
+            if (!(row_top > old + slack)) continue;
+            factor[half] = rapt_exp(old - row_top);
+            rows->sum[half] *= factor[half];
+            rows->reference[half] = row_top;
+        }
+    }
+    RAPT_EACH (i, SCORES) {
+        float reference = rows->reference[rapt_sum_half(i)];
+        s[i] = rapt_exp(s[i] - (reference == -RAPT_INFINITY ? 0.0f : reference));
+        rows->sum[rapt_sum_half(i)] += s[i];
+    }
+}
+
+RAPT_INLINE int64_t slot_row(const latent_forward_arguments *a, const rapt_part *part, int row) {
+    return rapt_part_slot(0, rapt_block(), part->part) * a->slots.rows + row;
+}
+
+/* A whole tile's statistics are final, and a part's go to its slot of the workspace. */
+RAPT_INLINE void finish_rows(const latent_forward_arguments *a, const rapt_part *part,
+                             const running_rows *rows, float gain[2]) {
+    bool leads = !(rapt_lane() & 3);
+    if (part->parts > 1 && rapt_thread() == 0)
+        a->slots.records[rapt_part_slot(0, rapt_block(), part->part)] = *part;
+    RAPT_EACH (half, 2) {
+        float sum = rapt_lanes_sum(rows->sum[half], 4), reference = rows->reference[half];
+        int row = rapt_thread_row(half);
+        if (row >= part->unit.rows) continue;
+        if (part->parts == 1) {
+            query q = query_of(a->in.heads, &part->unit, row);
+            gain[half] = finish_query(&a->in.p, &part->unit, q, reference, sum, leads);
+        } else if (leads) {
+            float *stats = a->slots.stats + 2 * slot_row(a, part, row);
+            stats[0] = reference;
+            stats[1] = sum;
+        }
+    }
+}
+
+/* Waits until both adders have read the slot's last weights. */
+RAPT_INLINE void write_weights(const float *s, rapt_ring handed) {
+    uint32_t words[SCORES / 2];
+    pack_pairs(words, s, SCORES, TYPE);
+    rapt_wait(AT.handed_empty + 8 * handed.slot, handed.parity ^ 1);
+    RAPT_EACH (step, PANEL_STEPS) {
+        int at = rapt_fragment_offset(LATENT_ROWS, warp_first_row(), step);
+        rapt_stmatrix(AT.handed + handed.slot * LATENT_PANEL_BYTES + at, words + 4 * step, false);
+    }
+}
+
+RAPT_INLINE void score_tiles(const latent_forward_arguments *a) {
+    const rapt_problem *p = &a->in.p;
+    ring_pair rings = {{0, 0}, {0, 0}};
+    uint32_t queries[PANELS * PANEL_WORDS];
+    for (int tile = 0, count = 0; int steps = await_record(tile); tile++) {
+        /* The barriers keep AT.queries from the warpgroup's products while it is written. */
+        rapt_named_sync(1, RAPT_GROUP_THREADS);
+        take_rows(rings, PANELS, HELD, queries);
+        free_rows(&rings);
+        rapt_publish_shared();
+        rapt_named_sync(1, RAPT_GROUP_THREADS);
+
+        running_rows rows = {{-RAPT_INFINITY, -RAPT_INFINITY}, {0.0f, 0.0f}};
+        bool landed = false;
+        RAPT_NO_UNROLL
+        for (int n = 0; n < steps; n++, count++) {
+            /* 1. Make the scores, and let the last step's deferred product follow them. */
+            float s[SCORES];
+            await_keys(rings, true, landed);
+            latent_step step = *step_word(count);
+            multiply_keys(s, rings, PANELS, HELD, queries);
+            if (DEFERS && n > 0)
+                warp_arrive(AT.handed_late + 8 * rapt_ring_at(count - 1, HANDED_STAGES).slot);
+            advance_rings(&rings);
+            rapt_products_wait(0);
+            rapt_pin(s, SCORES);
+
+            /* 2. Turn them into weights. */
+            note made = {{1.0f, 1.0f}, {1.0f, 1.0f}};
+            RAPT_EACH (i, SCORES) s[i] = rapt_rounded_product(s[i], p->scale);
+            hide_scores(&a->in, record_of(tile), step, s);
+            landed = has_landed(rings, true);
+            soften(&rows, s, p->max_logit.type ? 0.0f : SLACK, made.factor);
+
+            /* 3. Hand them to the adders. */
+            rapt_ring handed = rapt_ring_at(count, HANDED_STAGES);
+            write_weights(s, handed);
+            bool last = n + 1 == steps;
+            if (__builtin_expect(last, 0)) finish_rows(a, &record_of(tile)->part, &rows, made.gain);
+            if (!(rapt_lane() & 3)) *own_note(handed.slot) = made;
+            rapt_warp_barrier();
+            warp_arrive(AT.handed_full + 8 * handed.slot);
+            if (DEFERS && last) warp_arrive(AT.handed_late + 8 * handed.slot);
+            free_places(count);
+        }
+        free_record(tile);
+    }
+}
+
+typedef float column_sums[2][SUM_COLUMNS / 2];
+
+RAPT_INLINE void multiply_values(column_sums &sums, int weights, int values) {
+    const int panels = SUM_COLUMNS / 64;
+    rapt_operand a = rapt_operand_at(weights, LATENT_ROWS);
+    rapt_products_begin();
+    RAPT_EACH (n, 2) {
+        rapt_operand b = rapt_operand_at(values + n * panels * LATENT_PANEL_BYTES, LATENT_ROWS);
+        RAPT_EACH (step, PANEL_STEPS) {
+            rapt_wgmma<TYPE, 0, 1>(sums[n], rapt_descriptor(a, LATENT_ROWS, step, false),
+                                   rapt_descriptor(b, LATENT_ROWS, step, true), true);
+        }
+    }
+    rapt_products_commit();
+}
+
+RAPT_INLINE void store_sums(const latent_forward_arguments *a, const rapt_part *part, bool front,
+                            column_sums &sums) {
+    const rapt_tensor *out = &a->in.p.out;
+    RAPT_EACH (half, 2) {
+        int row = 16 * (rapt_thread_anew() / RAPT_LANES & 3) + (rapt_lane() >> 2) + 8 * half;
+        int width = row < part->unit.rows ? SUM_COLUMNS : 0;
+        query q = query_of(a->in.heads, &part->unit, row);
+        bool whole = rapt_uniform(part->parts) == 1;
+        int64_t at = whole ? rapt_row_offset(out, part->unit.b, q.token, q.head)
+                           : slot_row(a, part, row) * LATENT_DIM;
+        at += front * 2 * SUM_COLUMNS;
+        if (whole && out->type != RAPT_F32) {
+            RAPT_EACH (n, 2)
+                store_row(sums[n], SUM_COLUMNS, half, TYPE, out->data, at + n * SUM_COLUMNS, width);
+        } else {
+            void *to = whole ? out->data : a->slots.sums;
+            RAPT_EACH (n, 2)
+                store_row(sums[n], SUM_COLUMNS, half, RAPT_F32, to, at + n * SUM_COLUMNS, width);
+        }
+    }
+}
+
+RAPT_INLINE void add_tiles(const latent_forward_arguments *a, bool front) {
+    const int stages = front ? FRONT_STAGES : LATENT_BACK_STAGES;
+    column_sums sums;
+    for (int tile = 0, count = 0, slot = -1; int steps = await_record(tile); tile++) {
+        RAPT_EACH (i, SUM_COLUMNS) sums[i & 1][i / 2] = 0.0f;
+        if (++slot == stages) slot = 0; /* which the queries take */
+        RAPT_NO_UNROLL
+        for (int left = steps; left > 0; left--, count++) {
+            if (++slot == stages) slot = 0;
+            rapt_ring handed = rapt_ring_at(count, HANDED_STAGES);
+            /* The weights are written, and the scorer has seen the values arrive. It has no time
+             * for the fence that its writes need. */
+            rapt_wait(AT.handed_full + 8 * handed.slot, handed.parity);
+            rapt_publish_shared();
+            const note *given = own_note(handed.slot);
+            const float factor[2] = {given->factor[0], given->factor[1]};
+            if (__builtin_expect(rapt_any((factor[0] != 1.0f) | (factor[1] != 1.0f)), 0)) {
+                RAPT_EACH (n, 2) scale_rows(sums[n], SUM_COLUMNS / 2, factor);
+            }
+            RAPT_EACH (n, 2) rapt_pin(sums[n], SUM_COLUMNS / 2);
+            if (DEFERS && front) rapt_wait(AT.handed_late + 8 * handed.slot, handed.parity);
+            multiply_values(sums, AT.handed + handed.slot * LATENT_PANEL_BYTES,
+                            front ? AT.front + slot * AT.front_bytes
+                                  : AT.back + slot * AT.back_bytes);
+            rapt_products_wait(0);
+            RAPT_EACH (n, 2) rapt_pin(sums[n], SUM_COLUMNS / 2);
+            warp_arrive((front ? AT.front_empty : AT.back_empty) + 8 * slot);
+            if (left > 1) warp_arrive(AT.handed_empty + 8 * handed.slot);
+        }
+        int last = rapt_ring_at(count - 1, HANDED_STAGES).slot;
+        const float gain[2] = {own_note(last)->gain[0], own_note(last)->gain[1]};
+        RAPT_EACH (n, 2) scale_rows(sums[n], SUM_COLUMNS / 2, gain);
+        rapt_warp_barrier();
+        warp_arrive(AT.handed_empty + 8 * last);
+        store_sums(a, &record_of(tile)->part, front, sums);
+        free_record(tile);
+    }
+}
+
+RAPT_INLINE void copy_tiles(const latent_forward_arguments *a, int copier) {
+    const latent_inputs *in = &a->in;
+    ring_pair rings = {{0, 0}, {0, 0}};
+    for (int tile = 0, count = 0; int steps = await_record(tile); tile++) {
+        copy_queries(in, &in->queries, true, &record_of(tile)->part.unit, copier, &rings);
+        free_record(tile);
+        if (STAGED) widen_staged_keys(in, copier, count, steps, &rings);
+        if (WIDENS && !STAGED) widen_keys(in, copier, count, steps, &rings);
+        RAPT_NO_UNROLL
+        for (int n = 0; !WIDENS && n < steps; n++) {
+            if (BOXES) load_boxes(a, copier, count + n, &rings);
+            if (!BOXES) copy_keys(in, copier, count + n, &rings);
+        }
+        count += steps;
+    }
+    end_copies();
+}
+
+RAPT_INLINE void forward(const latent_forward_arguments *a) {
+    set_up_planner(LATENT_COPIERS + 4, THREADS / RAPT_LANES);
+    set_up_rings(4);
+    rapt_mbarriers_init(AT.handed_full, HANDED_STAGES, 4);
+    rapt_mbarriers_init(AT.handed_late, HANDED_STAGES, 4);
+    rapt_mbarriers_init(AT.handed_empty, HANDED_STAGES, 8);
+    rapt_mbarrier_publish();
+    /* Until now, the previous kernel may have been writing the inputs or reading the slots. */
+    rapt_await_previous();
+    rapt_release_next();
+    if (rapt_thread() < 2) a->slots.records[2 * rapt_block() + rapt_thread()].parts = 0;
+    cursor start = find_stretch(a, THREADS);
+
+    int warp = rapt_uniform(rapt_warp());
+    cursor *kept = (cursor *)rapt_shared(AT.cursor);
+    if (warp == 12) *kept = start;
+    if (warp >= 12) {
+        rapt_give_registers(PRODUCER_REGISTERS);
+        if (warp == 12) {
+            plan_tiles(a, kept);
+        } else {
+            copy_tiles(a, warp - 13);
+        }
+    } else if (warp >= 4) {
+        rapt_take_registers(ADDER_REGISTERS);
+        add_tiles(a, warp >= 8);
+    } else {
+        if (WIDENS && !STAGED) rapt_give_registers(SCORER_REGISTERS);
+        if (!WIDENS) rapt_take_registers(SCORER_REGISTERS);
+        score_tiles(a);
+    }
+}
+
+RAPT_KERNEL(forward, latent_forward_arguments, THREADS, 1)
