@@ -45,6 +45,14 @@ enum {
     RAPT_ON_SCORE = 32,
 };
 
+#define RAPT_MOST_TERMS 8
+
+/* What mask_mod works out from the key alone, or from the query alone, at some cost. */
+typedef struct rapt_terms {
+    int count;
+    uint32_t of[RAPT_MOST_TERMS];
+} rapt_terms;
+
 RAPT_INLINE bool rapt_is_float(int type) {
     return type < RAPT_BOOL;
 }

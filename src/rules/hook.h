@@ -147,7 +147,8 @@ RAPT_INLINE rapt_score rapt_hook(const rapt_scoring *how, const rapt_hook_row *r
         rapt_point at = {how->batch, row->head, row->number + how->shift + how->origin,
                          column + row->inset + how->origin + offset};
         rapt_modified made =
-            rapt_modify(how->problem, rapt_point_turned(at, how->transposed), s.value);
+            rapt_modify(how->problem, rapt_point_turned(at, how->transposed), s.value,
+                        rapt_hook_distance(how, row->lead, column, offset));
         s.value = has & RAPT_FEATURE(BIAS) && bias == -RAPT_INFINITY ? bias : made.value;
         s.derivative *= made.derivative;
     }

@@ -9,25 +9,31 @@ RAPT_INLINE int rapt_negated(int i) {
     return (int)(0U - (uint32_t)i);
 }
 
-/* Rounds towards zero. A CPU has no vector division of ints, but that of doubles is exact. */
-RAPT_INLINE int rapt_int_quotient(int i, int j) {
-    int safe = ((j == 0) | (j == -1)) ? 1 : j;
-#if defined(__CUDACC__) || defined(__AMDGCN__)
-    int quotient = i / safe;
+#if defined(__CUDACC__) || defined(__AMDGCN__) || defined(RAPT_EMULATED)
+/* Rounds `down`, or else towards zero. It has no branch, and its one division is of j alone, so a
+ * divisor that a tile's scores share costs each about ten instructions. The estimate from the
+ * reciprocal is at most 1 short. */
+RAPT_INLINE int rapt_int_quotient(int i, int j, bool down) {
+    uint32_t size = j < 0 ? 0U - (uint32_t)j : (uint32_t)j, sign = (uint32_t)((i ^ j) >> 31);
+    uint32_t nonzero = 0U - (j != 0), reciprocal = ~0U / (size | ~nonzero) & nonzero;
+    uint32_t n = (i < 0 ? 0U - (uint32_t)i : (uint32_t)i) + (down ? sign & (size - 1) : 0);
+    uint32_t estimate = (uint32_t)((uint64_t)n * reciprocal >> 32);
+    return (int)(((estimate + (n - estimate * size > size - 1)) ^ sign) - sign);
+}
 #else
-    int quotient = (int)((double)i / (double)safe);
-#endif
+/* Rounds `down`, or else towards zero. A CPU has no vector division of ints, but that of doubles is
+ * exact. */
+RAPT_INLINE int rapt_int_quotient(int i, int j, bool down) {
+    int safe = ((j == 0) | (j == -1)) ? 1 : j;
+    int quotient = (int)((double)i / (double)safe), remainder = i - quotient * safe;
+    quotient -= down & (remainder != 0) & ((remainder ^ j) < 0);
     return j == 0 ? 0 : j == -1 ? rapt_negated(i) : quotient;
 }
+#endif
 
-RAPT_INLINE int rapt_int_remainder(int i, int j) {
-    return j == 0 ? 0 : (int)((uint32_t)i - (uint32_t)rapt_int_quotient(i, j) * (uint32_t)j);
-}
-
-/* Whether Python's quotient is one less than C's. */
-RAPT_INLINE bool rapt_rounds_down(int i, int j) {
-    int remainder = rapt_int_remainder(i, j);
-    return (remainder != 0) & ((remainder ^ j) < 0);
+RAPT_INLINE int rapt_int_remainder(int i, int j, bool down) {
+    uint32_t remainder = (uint32_t)i - (uint32_t)rapt_int_quotient(i, j, down) * (uint32_t)j;
+    return (int)(remainder & (0U - (j != 0)));
 }
 
 /* Rounds towards zero and saturates. NaN gives 0. */
@@ -43,10 +49,10 @@ RAPT_INLINE int rapt_int_of(float x) {
     X(ADD, INT, a + b)                                                                             \
     X(SUBTRACT, INT, a - b)                                                                        \
     X(MULTIPLY, INT, (a * b))                                                                      \
-    X(QUOTIENT, INT, rapt_int_quotient(i, j))                                                      \
-    X(REMAINDER, INT, rapt_int_remainder(i, j))                                                    \
-    X(FLOOR_DIV, INT, rapt_int_quotient(i, j) - rapt_rounds_down(i, j))                            \
-    X(FLOOR_MOD, INT, rapt_int_remainder(i, j) + (rapt_rounds_down(i, j) ? j : 0))                 \
+    X(QUOTIENT, INT, rapt_int_quotient(i, j, false))                                               \
+    X(REMAINDER, INT, rapt_int_remainder(i, j, false))                                             \
+    X(FLOOR_DIV, INT, rapt_int_quotient(i, j, true))                                               \
+    X(FLOOR_MOD, INT, rapt_int_remainder(i, j, true))                                              \
     X(FROM_END, INT, i < 0 ? a + b : a)                                                            \
     X(AND, INT, (a & b))                                                                           \
     X(OR, INT, a | b)                                                                              \

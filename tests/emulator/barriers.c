@@ -116,14 +116,20 @@ void emu_set_registers(int count, bool takes, const char *site) {
     emu_meet(&request);
 }
 
-/* A kernel that trades registers has the whole file, and no thread starts with over 248. */
+/* The `blocks` of a kernel that trades registers have the whole file between them, and no thread
+ * starts with over 248. */
+void emu_share_registers(int blocks) {
+    int each = REGISTER_FILE / blocks / emu.threads / 8 * 8,
+        *own = &state()->registers[emu_now.warp->number];
+    if (!*own) *own = each < 248 ? each : 248;
+}
+
 static void start_block(void) {
     struct block_state *s = state();
     memset(s->barriers, 0, (size_t)s->used * sizeof *s->barriers);
     s->used = 1;
     s->spare_registers = 0;
-    int each = REGISTER_FILE / emu.threads / 8 * 8;
-    for (int w = 0; w < EMU_MOST_WARPS; w++) s->registers[w] = each < 248 ? each : 248;
+    memset(s->registers, 0, sizeof s->registers);
 }
 
 static void end_block(void) {

@@ -38,6 +38,7 @@
 #define RAPT_ENTRY(function, type, block_threads, blocks)                                          \
     void rapt_kernel(const void *argument) {                                                       \
         if (emu.threads > (block_threads)) emu_fail("the kernel declares fewer threads");          \
+        emu_share_registers(blocks);                                                               \
         function((const type *)argument);                                                          \
     }
 

@@ -47,6 +47,7 @@ void emu_multiply(emu_layout layout, bool bf16, float *sum, const uint32_t *a, c
 /* barriers.c. A `site` is a file and a line, for messages. */
 bool emu_barrier(bool vote); /* returns whether any thread voted */
 void emu_named_barrier(int id, int threads, bool waits, const char *site);
+void emu_share_registers(int blocks);
 void emu_set_registers(int count, bool takes, const char *site);
 
 /* mbarriers.c */

@@ -205,6 +205,16 @@ def rapt_flex(case: Case, x: Inputs) -> Call:
     return lambda: rapt.flex_attention(q, k, v, **options).transpose(1, 2)
 
 
+def rapt_mod(case: Case, x: Inputs) -> Call:
+    """Rapt with a score function in place of its built-in option."""
+    if not (change := x.pattern.score):
+        raise NotImplementedError("is timed only beside a built-in change of the scores")
+    tensors, options = _rapt_arguments(case, x)
+    options = {name: options[name] for name in options.keys() - x.pattern.options().keys()}
+    options["score_mod"] = lambda score, b, h, i, j: change(score, h, i, j)
+    return lambda: _batched(case, rapt.attention(*tensors, **options))
+
+
 def flash_attention(version: int, module: ModuleType, case: Case, x: Inputs) -> Call:
     """A flash-attention package of major version 2, 3 or 4."""
     native = ("", "softcap", "alibi") if version == 2 else ("", "softcap")
@@ -250,7 +260,7 @@ def installed(device: torch.device) -> dict[str, Implementation]:
     found: dict[str, Implementation] = {"rapt": _rapt}
     if device.type == "cpu":
         return found | {"torch": functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION)}
-    found["rapt-flex"] = rapt_flex
+    found |= {"rapt-flex": rapt_flex, "rapt-mod": rapt_mod}
     found["cudnn"] = functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION)
     found["fa2"] = _fa2
     found["efficient"] = functools.partial(_sdpa, SDPBackend.EFFICIENT_ATTENTION)

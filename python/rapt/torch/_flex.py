@@ -15,12 +15,14 @@ from rapt.torch import _calls
 
 _PARTIAL, _FULL = 1, 2
 _NO_BLOCKS = 1 << 30  # the block size of a BlockMask that PyTorch makes for "no mask"
+_SMALL_BLOCKS = 64  # Rapt chooses narrower tiles for a block_mask of this size
 
-_tables: weakref.WeakKeyDictionary[Any, tuple[Any, Any, Tensor]] = weakref.WeakKeyDictionary()
+_Tables = tuple[Tensor, Tensor]
+_tables: weakref.WeakKeyDictionary[Any, tuple[Any, Any, _Tables]] = weakref.WeakKeyDictionary()
 
 
-def _table_of(lists: tuple[Any, ...], columns: int) -> Tensor:
-    """For each block, 0 if it is hidden, or else whether mask_mod decides or it is full."""
+def _table_of(lists: tuple[Any, ...], columns: int) -> _Tables:
+    """For each block, whether it is hidden (0), partial or full; and whether it is not hidden."""
     columns = max(columns, lists[1].size(-1))
     table: Tensor = lists[1].new_zeros((*lists[1].shape[:-1], columns), dtype=torch.int32)
     for kind, (counts, indices) in ((_PARTIAL, lists[:2]), (_FULL, lists[2:])):
@@ -28,10 +30,11 @@ def _table_of(lists: tuple[Any, ...], columns: int) -> Tensor:
             # PyTorch's PagedAttention lists a missing page as -1.
             listed = within_counts(counts, indices) & (indices >= 0)
             table = table.masked_fill(marked(indices, listed, columns), kind)
-    return table
+    table = table[(None,) * (4 - table.ndim)]
+    return table, table != 0
 
 
-def _kept_table(mask: Any, columns: int) -> Tensor:
+def _kept_table(mask: Any, columns: int) -> _Tables:
     """All layers share a BlockMask, so its table is kept until one of its lists is written."""
     lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
     given = [x for x in lists if x is not None]
@@ -52,18 +55,18 @@ def _block_of(index: Any, size: int) -> Any:
     return index // size if size & (size - 1) else index >> size.bit_length() - 1
 
 
-def _mask_mod_of(mask: Any, query: Tensor, key: Tensor) -> Any:
+def _mask_options(mask: Any, query: Tensor, key: Tensor) -> dict[str, Any]:
     mask_mod, (height, width) = mask.mask_mod, mask.BLOCK_SIZE
     if height == width == _NO_BLOCKS:
-        return mask_mod
+        return {"mask_mod": mask_mod}
     lengths = query.size(2), key.size(2)
     if tuple(mask.seq_lengths) != lengths:
         raise ValueError(
             f"block_mask was created for lengths {tuple(mask.seq_lengths)}, "
             f"but query and key have {lengths}"
         )
-    table = _kept_table(mask, -(-lengths[1] // width))
-    table = table[(None,) * (4 - table.ndim)]
+    rows, columns = -(-lengths[0] // height), -(-lengths[1] // width)
+    table, shown = _kept_table(mask, columns)
     if table.size(0) not in (1, query.size(0)) or table.size(1) not in (1, query.size(1)):
         raise ValueError(
             f"block_mask was created for a batch and heads of {tuple(table.shape[:2])}, "
@@ -77,7 +80,9 @@ def _mask_mod_of(mask: Any, query: Tensor, key: Tensor) -> Any:
         ]
         return (kind == _FULL) | ((kind == _PARTIAL) & mask_mod(b, h, i, j))
 
-    return keeps
+    if min(height, width) > _SMALL_BLOCKS or shown.shape[2:] != (rows, columns):
+        return {"mask_mod": keeps}
+    return {"mask_mod": keeps, "block_mask": shown, "block_size": (height, width)}
 
 
 def attend(
@@ -109,7 +114,7 @@ def attend(
 
     options = {"heads_first": True, "align": "top_left", "scale": scale, "score_mod": score_mod}
     if block_mask is not None:
-        options["mask_mod"] = _mask_mod_of(block_mask, query, key)
+        options |= _mask_options(block_mask, query, key)
     extras: tuple[str, ...] = ("lse",) if return_lse or (return_aux and return_aux.lse) else ()
     if return_aux and return_aux.max_scores:
         if query.element_size() == 1:

@@ -6,9 +6,16 @@
 #define SELECT(condition, a, b) rapt_emit(f, RAPT_OP_SELECT, condition, a, b)
 #define REAL(x) rapt_emit_float(f, x)
 
-/* Here value 0 stands for a derivative that is zero whatever it is multiplied by. */
-static rapt_value times(rapt_program *f, rapt_value tangent, rapt_value factor) {
-    return tangent ? EMIT(F_CHAIN, tangent, factor) : 0;
+/* Here value 0 stands for a derivative that is zero whatever it is multiplied by. So does a zero
+ * that was `chosen`, as by a clamp, which takes a test for each score. */
+static rapt_value times(rapt_program *f, bool chosen, rapt_value tangent, rapt_value factor) {
+    return tangent ? rapt_emit(f, chosen ? RAPT_OP_F_CHAIN : RAPT_OP_F_MULTIPLY, tangent, factor, 0)
+                   : 0;
+}
+
+static bool chooses(rapt_opcode code) {
+    return code == RAPT_OP_SELECT || code == RAPT_OP_F_MIN || code == RAPT_OP_F_MAX ||
+           code == RAPT_OP_F_ABS;
 }
 
 static rapt_value plus(rapt_program *f, rapt_value a, rapt_value b) {
@@ -48,7 +55,8 @@ static rapt_value slope(rapt_program *f, rapt_opcode code, rapt_value x, rapt_va
     }
 }
 
-static rapt_value tangent_of(rapt_program *f, rapt_value y, const rapt_value *tangents) {
+static rapt_value tangent_of(rapt_program *f, rapt_value y, const rapt_value *tangents,
+                             bool chosen) {
     const rapt_operation op = f->operations[y];
     rapt_value a = op.operands[0], b = op.operands[1];
     rapt_value da = tangents[a], db = tangents[b], dc = tangents[op.operands[2]];
@@ -60,17 +68,17 @@ static rapt_value tangent_of(rapt_program *f, rapt_value y, const rapt_value *ta
         return plus(f, da, db);
     case RAPT_OP_F_MULTIPLY:
     case RAPT_OP_F_MULTIPLY_ADD:
-        return plus(f, plus(f, times(f, da, b), times(f, db, a)), dc);
+        return plus(f, plus(f, times(f, chosen, da, b), times(f, chosen, db, a)), dc);
     case RAPT_OP_F_DIVIDE:
-        return times(f, plus(f, da, times(f, db, EMIT(F_NEGATE, y, 0))),
+        return times(f, chosen, plus(f, da, times(f, chosen, db, EMIT(F_NEGATE, y, 0))),
                      EMIT(F_DIVIDE, REAL(1.0f), b));
     case RAPT_OP_F_MIN:
     case RAPT_OP_F_MAX:
-        return choose(f, EMIT(F_EQUAL, a, b), times(f, plus(f, da, db), REAL(0.5f)),
+        return choose(f, EMIT(F_EQUAL, a, b), times(f, chosen, plus(f, da, db), REAL(0.5f)),
                       choose(f, EMIT(F_EQUAL, a, y), da, db));
     default: {
         rapt_value factor = slope(f, op.code, a, y);
-        return factor ? times(f, da, factor) : 0;
+        return factor ? times(f, chosen, da, factor) : 0;
     }
     }
 }
@@ -82,9 +90,13 @@ rapt_value rapt_derive(rapt_program *f, rapt_value result, rapt_value by) {
         for (int n = 0; n < 3; n++) feeds[f->operations[i].operands[n]] |= feeds[i];
     }
     rapt_value tangents[RAPT_MAX_OPERATIONS] = {0};
+    bool chosen[RAPT_MAX_OPERATIONS] = {0};
     tangents[by] = REAL(1.0f);
     for (int i = by + 1; i <= result; i++) {
-        if (feeds[i]) tangents[i] = tangent_of(f, (rapt_value)i, tangents);
+        if (!feeds[i]) continue;
+        for (int n = 0; n < 3; n++) chosen[i] |= chosen[f->operations[i].operands[n]];
+        tangents[i] = tangent_of(f, (rapt_value)i, tangents, chosen[i]);
+        chosen[i] = tangents[i] && (chosen[i] || chooses(f->operations[i].code));
     }
     return tangents[result] ? tangents[result] : REAL(0.0f);
 }

@@ -217,8 +217,8 @@ static rapt_status run_columns(const rapt_choice *choice, const rapt_problem *p,
     }
     RAPT_TRY(rapt_tile_map_run(choice, c->tile_map, p, workspace, stream, &a.tile_map));
 
-    rapt_launch launch = {rapt_min(rapt_usable_processors(choice, p), a.schedule.tickets), 0, true,
-                          &a, sizeof a};
+    int blocks = FORWARD_BLOCKS(c->shape.consumers) * rapt_usable_processors(choice, p);
+    rapt_launch launch = {rapt_min(blocks, a.schedule.tickets), 0, true, &a, sizeof a};
     if (c->counted && a.schedule.tickets > launch.blocks) {
         RAPT_TRY(rapt_counter_start(choice, c->counter, &a.schedule, workspace, stream));
     }

@@ -5,6 +5,9 @@
 /* The fewest that a consumer needs besides its tile's. */
 #define WORKING_REGISTERS 28
 
+/* What the card keeps of shared memory for each block. */
+#define RESERVED_SHARED_BYTES 1024
+
 #define SMALLEST_FAST_PIECE 16
 
 /* The query rows that must read each value. */
@@ -19,14 +22,16 @@ int rapt_hopper_widest_pack_shift(const rapt_problem *p) {
 }
 
 static bool fits(const rapt_choice *choice, forward_shape shape) {
-    return forward_layout_of(shape).total <= choice->target.shared_bytes;
+    int blocks = FORWARD_BLOCKS(shape.consumers);
+    return blocks * (forward_layout_of(shape).total + RESERVED_SHARED_BYTES) <=
+           choice->target.shared_bytes + RESERVED_SHARED_BYTES;
 }
 
 /* With too few registers ptxas serialises the products, or gives up: one product's sum must also
  * fit the share that every thread starts with. */
 static bool registers_hold(forward_shape s, int consumers, int tile_k) {
     int held = FORWARD_TILE_REGISTERS(s.dim_v, tile_k, s.element_bytes);
-    int starting = 512 / (consumers + 1) / 8 * 8;
+    int starting = 512 / FORWARD_BLOCKS(consumers) / (consumers + 1) / 8 * 8;
     return held + WORKING_REGISTERS <= FORWARD_MOST_REGISTERS(consumers) &&
            rapt_max(s.dim_v, tile_k) / 2 + WORKING_REGISTERS <= starting;
 }
@@ -128,6 +133,23 @@ static int longest_step(const rapt_choice *choice, const rapt_problem *p, forwar
     return shape.tile_k;
 }
 
+/* Invariant mode's workspace has room for one block on each multiprocessor. */
+static int fewest_consumers(const rapt_problem *p) {
+    return p->flags & RAPT_INVARIANT || rapt_is_fp8(p->k.type) ? 2 : 1;
+}
+
+/* Two consumers would share every step that either needs. */
+static bool follows_small_blocks(const rapt_choice *choice, const rapt_problem *p,
+                                 forward_shape shape) {
+    shape.consumers = shape.q_buffers = 1;
+    shape.stages = 2;
+    shape.tile_k = RAPT_MAP_SQUARE;
+    shape.staged_bias = rapt_hopper_stages_bias(p);
+    return p->block_mask.type && rapt_min((int)p->block_q, (int)p->block_k) <= RAPT_MAP_SQUARE &&
+           fewest_consumers(p) == 1 && registers_hold(shape, 1, shape.tile_k) &&
+           fits(choice, shape);
+}
+
 static rapt_status check_tile(forward_shape s) {
     int key_step = 32 / s.element_bytes;
     if (s.tile_k % key_step) {
@@ -170,7 +192,7 @@ static void choose_buffers(const rapt_choice *choice, const rapt_problem *p,
     } buffers[] = {
         {&shape->staged_bias, "staged_bias", 0, rapt_hopper_stages_bias(p), 1},
         /* A tile that is widened in place stays longer in its buffer. */
-        {&shape->stages, NULL, 2, 8, shape->widens ? 3 : 2},
+        {&shape->stages, NULL, 2, 8, shape->widens || shape->consumers == 1 ? 3 : 2},
         {&shape->staged_out, "staged_out", 0, p->out.type != RAPT_F32, 1},
         {&shape->q_buffers, "q_buffers", 1, FORWARD_MAX_Q_BUFFERS, 2},
         {&shape->stages, "stages", 2, 8, 4},
@@ -197,10 +219,13 @@ rapt_status rapt_hopper_choose_tiling(const rapt_choice *choice, const rapt_prob
 
     const tiling untimed = {.consumers = 2, .tile_k = longest_step(choice, p, *shape), .turns = 1};
     const tiling *t = fastest_tiling(choice, p, *shape);
-    if (!t) t = &untimed;
-    shape->consumers = rapt_ranged_setting(settings, "consumers", t->consumers, 2, 4, &status);
+    const tiling small_blocks = {.consumers = 1, .tile_k = RAPT_MAP_SQUARE};
+    if (!t) t = follows_small_blocks(choice, p, *shape) ? &small_blocks : &untimed;
+    shape->consumers =
+        rapt_ranged_setting(settings, "consumers", t->consumers, fewest_consumers(p), 4, &status);
     shape->tile_k = rapt_ranged_setting(settings, "tile_k", t->tile_k, 16, 256, &status);
-    shape->turns = rapt_ranged_setting(settings, "turns", t->turns, 0, 1, &status);
+    shape->turns = rapt_ranged_setting(settings, "turns", t->turns && shape->consumers > 1, 0,
+                                       shape->consumers > 1, &status);
     shape->widens = p->k.type != p->q.type;
     shape->gathers = rapt_ranged_setting(settings, "gathers", gathering_pays(p, shape->tile_k), 0,
                                          rapt_hopper_gathers(p), &status);

@@ -35,13 +35,15 @@ RAPT_INLINE int rapt_tile_kind(const rapt_tile_map *map, int batch, int head, in
     if (!map->kinds) return RAPT_TILE_KEEPS | RAPT_TILE_HIDES;
     const uint8_t *kinds =
         map->kinds + batch * map->stride[RAPT_BATCH_AXIS] + head * map->stride[RAPT_HEAD_AXIS];
-    int last_row = rapt_map_square(map, RAPT_TOKEN_AXIS, query_token + queries - 1);
-    int first_column = rapt_map_square(map, RAPT_LAST_AXIS, key_token);
-    int last_column = rapt_map_square(map, RAPT_LAST_AXIS, key_token + keys - 1);
+    /* With constant sizes these loops unroll, and the loads overlap. */
     int kind = 0;
-    for (int row = rapt_map_square(map, RAPT_TOKEN_AXIS, query_token); row <= last_row; row++) {
-        for (int column = first_column; column <= last_column; column++)
+    for (int down = 0; down < queries - 1 + RAPT_MAP_SQUARE; down += RAPT_MAP_SQUARE) {
+        int row = rapt_map_square(map, RAPT_TOKEN_AXIS, query_token + rapt_min(down, queries - 1));
+        for (int along = 0; along < keys - 1 + RAPT_MAP_SQUARE; along += RAPT_MAP_SQUARE) {
+            int column =
+                rapt_map_square(map, RAPT_LAST_AXIS, key_token + rapt_min(along, keys - 1));
             kind |= kinds[row * map->stride[RAPT_TOKEN_AXIS] + column];
+        }
     }
     return kind;
 }

@@ -38,11 +38,14 @@
 #include "gpu/families/hopper/device/backward_sums.h"
 
 #define THREADS ((CONSUMERS + 1) * RAPT_GROUP_THREADS)
-#define PRODUCER_REGISTERS (CROWDED ? 24 : 40)
-#define CONSUMER_REGISTERS (CROWDED ? 240 : 232)
+/* A function's derivatives cannot be made again from the scores, as the softcap's can. */
+#define TIGHT (CROWDED || (SCORE_MOD && HAS_DERIVATIVE && DIM_QK + DIM_V > 192))
+#define PRODUCER_REGISTERS (TIGHT ? 24 : 40)
+#define CONSUMER_REGISTERS (TIGHT ? 240 : 232)
 
-/* These options need the registers that an early dP would take. */
-#define LATE_DP (HAS_DERIVATIVE || (BIAS_TYPE && !STAGED_BIAS) || MASKS)
+/* These options need the registers that an early dP would take. Masks do only in some steps. */
+#define ALWAYS_LATE_DP (HAS_DERIVATIVE || (BIAS_TYPE && !STAGED_BIAS))
+#define LATE_DP (ALWAYS_LATE_DP || MASKS)
 #define DP_FIRST (NEEDS_DS && SEPARATE_Q && !LATE_DP)
 #define D_OUT_FREED_EARLY (DP_FIRST && !WANTS_DV)
 /* dV is DV_STEPS products of 16 queries each, and the first EARLY_STEPS run while dS is made.
@@ -231,9 +234,11 @@ RAPT_INLINE void take_step(const backward_arguments *a, key_tile *tile, bool pla
     step_place at = {tile->record, tile->consumer, count, flags};
     float s[SCORES], dp[DP_SCORES], derivatives[SCORES];
     uint32_t p_words[SCORES / 2], ds_words[SCORES / 2], kept[TILE_Q / 16];
+    const function_bits asked = ask_about_step(a, at);
 
     /* Start the scores K Q', and dP = V dO' if registers allow. q_full protects Q and the bias. */
-    const bool dp_second = NEEDS_DS && !DP_FIRST && !LATE_DP;
+    const bool dp_late = NEEDS_DS && (plain ? ALWAYS_LATE_DP : LATE_DP);
+    const bool dp_second = NEEDS_DS && !DP_FIRST && !dp_late;
     if (!NEEDS_DS) rapt_take_turn(tile->consumer);
     if (DP_FIRST) multiply_dp(dp, tile, d_out);
     if (SEPARATE_Q) rapt_wait(AT.q_full, ring.parity);
@@ -244,11 +249,12 @@ RAPT_INLINE void take_step(const backward_arguments *a, key_tile *tile, bool pla
     if (DROPOUT) draw_step_dropout(a, at, kept);
 
     /* Wait for the scores, and turn them into P. An earlier dP has then read all of dO. */
-    rapt_products_wait(dp_second ? 1 : 0);
+    if (dp_second) rapt_products_wait(1);
+    if (!dp_second) rapt_products_wait(0);
     rapt_pin(s, SCORES);
     if (D_OUT_FREED_EARLY) warp_arrive(AT.d_out_empty + 8 * ring.slot);
     shape_scores(a, at, s, derivatives);
-    find_probabilities(a, at, s);
+    find_probabilities(a, at, s, &asked);
 
     /* Ask early about the buffers of dS, so that the waits below are seldom needed. */
     bool makes_dq = takes_dq(tile->consumer, count - 1) && !(flags & STEP_FIRST);
@@ -260,16 +266,16 @@ RAPT_INLINE void take_step(const backward_arguments *a, key_tile *tile, bool pla
         rapt_products_wait(0);
         find_ds(a, at, ds_words, s, dp, kept, 0);
     }
-    /* With a derivative, all of P is packed now, so that `s` can take it on. */
 
-    /* Pack P, and start what is left of dP and the early part of dV = P dO. */
+    /* Pack P, and start what is left of dP and the early part of dV = P dO. With a derivative, all
+     * of P is packed now, so that `s` can take it on. */
     const int packed_early = HAS_DERIVATIVE ? DV_STEPS : EARLY_STEPS;
     pack_probabilities(p_words, s, kept, 0, packed_early);
     RAPT_UNROLL
     for (int i = 0; HAS_DERIVATIVE && i < SCORES; i++)
         s[i] = rapt_chained(s[i], s[i], derivatives[i]);
     if (CROWDED) multiply_dp(dp, tile, d_out + TILE_Q / 2 * RAPT_PANEL_BYTES);
-    if (NEEDS_DS && LATE_DP) multiply_dp(dp, tile, d_out);
+    if (dp_late) multiply_dp(dp, tile, d_out);
     if (EARLY_STEPS) multiply_across(tile->dv, p_words, d_out, 0, EARLY_STEPS);
 
     /* Wait for dP, which is the last to read V, and make dS = P (dP - delta). */
@@ -360,7 +366,7 @@ RAPT_INLINE void consume(const backward_arguments *a, int consumer) {
     if (!NEEDS_DS && consumer == 1) rapt_pass_turn(consumer, CONSUMERS);
     for (tile.number = 0; (tile.record = await_record(tile.number)); tile.number++) {
         /* Clear the sums while K and V load. */
-        bool has_steps = rapt_uniform(tile.record->steps);
+        bool has_steps = rapt_uniform(tile.record->candidates);
         RAPT_UNROLL
         for (int i = 0; i < DIM_QK / 2; i++) tile.dk[i] = 0.0f;
         RAPT_UNROLL

@@ -97,13 +97,13 @@ typedef struct finish_arguments {
 
 /* One tile of keys, as the scheduler describes it to the other warps. Its candidates are the
  * pairs numbered block * group + member, from `first_pair` down in strides of the splits. Its steps
- * are those that no mask hides. */
+ * are those that no mask hides, or else the first. */
 typedef struct backward_record {
     rapt_band band; /* transposed: keys are its rows */
     int batch;      /* -1: there is no more work */
     int kv_head, split, splits, first_key, key_start, query_start, query_position;
     int first_block; /* the sequence's, in the workspace */
-    int first_pair, candidates, blocks, steps;
+    int first_pair, candidates, blocks;
 } backward_record;
 
 typedef struct backward_shape {

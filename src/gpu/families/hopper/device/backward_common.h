@@ -29,11 +29,11 @@
 enum {
     STEP_OPENS = 1,  /* in order, this tile is the first to add to the block's dQ */
     STEP_CLOSES = 2, /* and the last */
-    STEP_MASKED = 4, /* a boolean or block mask drops some score */
     STEP_FIRST = 8,  /* of its tile */
     STEP_LAST = 0x10,
-    STEP_HUGE = 0x20, /* consumers add this one, from the offsets */
-    STEP_EDGE = 0x40, /* shifted left by the consumer's number: some score is hidden */
+    STEP_HUGE = 0x20,    /* consumers add this one, from the offsets */
+    STEP_EDGE = 0x40,    /* shifted left by the consumer's number: some score is hidden */
+    STEP_MASKED = 0x100, /* likewise: by a mask, and not only by the band */
 };
 
 typedef struct __attribute__((aligned(16))) backward_step {

@@ -3,13 +3,11 @@
 #define RAPT_HOPPER_BACKWARD_LOADERS_H
 
 #include "gpu/families/hopper/device/backward_common.h"
+#include "gpu/families/hopper/device/mask_walk.h"
 #include "gpu/persistent/device/schedule.h"
 
 /* The next ticket is drawn when this many steps are left to load. */
 #define CLAIM_AHEAD 2
-
-/* In order, a tile takes its turn even where a mask hides everything. */
-#define SKIPS_STEPS (MASKS && !ORDERED)
 
 RAPT_INLINE void describe_tile(const backward_arguments *a, scheduled_work work,
                                backward_record *record) {
@@ -63,38 +61,25 @@ RAPT_INLINE backward_step find_step(const backward_arguments *a, const backward_
     return step;
 }
 
-RAPT_INLINE int mask_kind(const backward_arguments *a, const backward_record *record,
-                          const backward_step *step) {
-    return rapt_tile_kind(&a->tile_map, record->batch, step->head,
-                          record->query_start + step->first_row, TILE_Q,
-                          record->key_start + record->first_key, TILE_K);
-}
+#define ALL_MASKED (((1 << CONSUMERS) - 1) * (STEP_EDGE | STEP_MASKED))
 
-/* Bit l: whether candidate first + l is a step. */
-RAPT_INLINE uint32_t unhidden(const backward_arguments *a, const backward_record *record,
-                              int first) {
-    int turn;
-    int n = first + rapt_lane();
-    backward_step step = find_step(a, record, rapt_min(n, record->candidates - 1), &turn);
-    return (uint32_t)rapt_ballot(n < record->candidates &&
-                                 mask_kind(a, record, &step) & RAPT_TILE_KEEPS);
-}
-
-/* The first step from candidate n on. There must be one. */
-RAPT_INLINE int step_from(const backward_arguments *a, const backward_record *record, int n) {
-    for (; SKIPS_STEPS; n += RAPT_LANES) {
-        uint32_t steps = unhidden(a, record, n);
-        if (steps) return n + __ffs(steps) - 1;
+/* In order, a tile takes its turn even where a mask hides everything. */
+RAPT_INLINE int next_candidate(const backward_arguments *a, const backward_record *record,
+                               int candidates, mask_walk *w) {
+    while (walk_asks(w, candidates)) {
+        int turn, own = w->first + rapt_lane(), flags = 0, kinds = 0;
+        backward_step step = find_step(a, record, rapt_min(own, candidates - 1), &turn);
+        RAPT_EACH (consumer, CONSUMERS) {
+            int key = record->key_start + record->first_key + consumer * HOPPER_GROUP_ROWS;
+            int kind = rapt_tile_kind(&a->tile_map, record->batch, step.head,
+                                      record->query_start + step.first_row, TILE_Q, key,
+                                      HOPPER_GROUP_ROWS);
+            if (kind != RAPT_TILE_KEEPS) flags |= (STEP_EDGE | STEP_MASKED) << consumer;
+            kinds |= kind;
+        }
+        walk_answer(w, flags, own < candidates && (ORDERED || kinds & RAPT_TILE_KEEPS));
     }
-    return n;
-}
-
-RAPT_INLINE void count_steps(const backward_arguments *a, backward_record *record) {
-    int steps = SKIPS_STEPS ? 0 : record->candidates;
-    for (int n = 0; SKIPS_STEPS && n < record->candidates; n += RAPT_LANES) {
-        steps += __popc(unhidden(a, record, n));
-    }
-    if (rapt_elect()) record->steps = steps;
+    return walk_step(w, candidates);
 }
 
 RAPT_INLINE rapt_corner key_corner(const backward_record *record, map_axes axes, int row) {
@@ -133,7 +118,6 @@ RAPT_INLINE void schedule_tiles(const backward_arguments *a) {
             if (work.batch >= 0) describe_tile(a, work, record);
         }
         rapt_warp_barrier();
-        if (work.batch >= 0) count_steps(a, record);
         if (KV_PAIRS == 1 && tile > 0 && work.batch >= 0 && rapt_elect()) {
             prefetch_panels(DIM_QK, &a->k, key_corner(record, a->k_axes, 0));
             if (NEEDS_DS) prefetch_panels(DIM_V, &a->v, key_corner(record, a->v_axes, 0));
@@ -201,27 +185,30 @@ RAPT_INLINE void load_step(const backward_arguments *a, const backward_record *r
 RAPT_INLINE void load_queries(const backward_arguments *a) {
     int count = 0;
     for (int tile = 0; const backward_record *record = await_record(tile); tile++) {
-        int steps = rapt_uniform(record->steps);
+        int candidates = rapt_uniform(record->candidates);
         /* Lane c holds the queries that see all of consumer c's keys, which must all exist. */
         int first_key = record->first_key + rapt_lane() * HOPPER_GROUP_ROWS;
         rapt_interval all = rapt_band_all(&record->band, first_key, HOPPER_GROUP_ROWS);
         if (first_key + HOPPER_GROUP_ROWS > record->band.rows) all.end = 0;
 
-        if (!steps) warp_arrive(AT.record_wanted);
-        for (int taken = 0, n = -1; taken < steps; taken++) {
-            if (taken == rapt_max(steps - 1 - CLAIM_AHEAD, 0)) warp_arrive(AT.record_wanted);
+        mask_walk walk = walk_before(ALL_MASKED);
+        if (!candidates) warp_arrive(AT.record_wanted);
+        int n =
+            candidates ? walk.n = rapt_max(next_candidate(a, record, candidates, &walk), 0) : -1;
+        for (bool first = true, wanted = false; n >= 0; n = walk.n, first = false) {
+            bool ends = walk_ends_within(&walk, candidates, CLAIM_AHEAD + 1);
+            if (!wanted && ends) warp_arrive(AT.record_wanted);
+            wanted |= ends;
 
-            /* Find the next candidate that no mask hides. */
-            n = step_from(a, record, n + 1);
+            /* Tell the consumers what is unusual about the step, and load it. */
             int turn;
             backward_step step = find_step(a, record, n, &turn);
-
-            /* Tell the consumers what is unusual about it, and load it. */
-            bool masked = MASKS && mask_kind(a, record, &step) != RAPT_TILE_KEEPS;
-            bool edge = masked || !rapt_interval_covers(all, step.first_row, TILE_Q);
-            step.flags |= STEP_EDGE * (int)rapt_ballot(rapt_lane() < CONSUMERS && edge);
-            step.flags |= (taken == 0 ? STEP_FIRST : 0) | (taken + 1 == steps ? STEP_LAST : 0);
-            if (masked) step.flags |= STEP_MASKED;
+            bool edge = !rapt_interval_covers(all, step.first_row, TILE_Q);
+            step.flags |=
+                walk.flags | STEP_EDGE * (int)rapt_ballot(rapt_lane() < CONSUMERS && edge);
+            bool last = next_candidate(a, record, candidates, &walk) < 0;
+            step.flags |= (first ? STEP_FIRST : 0) | (last ? STEP_LAST : 0);
+            if (MASKS && last && !wanted) warp_arrive(AT.record_wanted);
             if (DROPOUT) {
                 step.dropout_stream = rapt_dropout_of(&a->p, record->batch, step.head).stream;
             }

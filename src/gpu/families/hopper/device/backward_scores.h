@@ -65,12 +65,14 @@ RAPT_INLINE void exact_exponents(const backward_arguments *a, step_place at, flo
             float score = rapt_rounded_product(s[first + i], scale);
             s[first + i] = RAPT_LOG2E * rapt_log_probability(score, stats);
             /* Else all the shuffles come first, and registers run out. */
-            if (i % 4 == 3) rapt_pin(s + first + i - 3, 4);
+            const int run = SCORE_MOD ? 2 : 4;
+            if (i % run == run - 1) rapt_pin(s + first + i + 1 - run, run);
         }
     }
 }
 
-RAPT_INLINE void find_probabilities(const backward_arguments *a, step_place at, float *s) {
+RAPT_INLINE void find_probabilities(const backward_arguments *a, step_place at, float *s,
+                                    const function_bits *asked) {
     float scale = pending_scale(&a->p, a->p.scale);
     if (__builtin_expect(at.flags & STEP_HUGE, 0)) {
         exact_exponents(a, at, s, scale);
@@ -82,10 +84,17 @@ RAPT_INLINE void find_probabilities(const backward_arguments *a, step_place at, 
     }
     if (at.flags & STEP_EDGE << at.consumer) {
         score_place place = place_of(at);
-        mask_scores(s, SCORES, -RAPT_INFINITY, &a->p, &place, at.flags & STEP_MASKED);
+        mask_scores(s, SCORES, -RAPT_INFINITY, &a->p, &place, at.flags & STEP_MASKED << at.consumer,
+                    asked);
     }
     RAPT_UNROLL
     for (int i = 0; i < SCORES; i++) s[i] = rapt_exp2(s[i]);
+}
+
+RAPT_INLINE function_bits ask_about_step(const backward_arguments *a, step_place at) {
+    if (!RAPT_HAS_MASK_MOD || !(at.flags & STEP_MASKED << at.consumer)) return function_bits{};
+    score_place place = place_of(at);
+    return ask_mask_mod(SCORES, &a->p, &place);
 }
 
 RAPT_INLINE void draw_step_dropout(const backward_arguments *a, step_place at, uint32_t *kept) {

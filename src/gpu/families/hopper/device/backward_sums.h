@@ -38,7 +38,7 @@ RAPT_INLINE void keep_turns(const backward_arguments *a, int consumer) {
     int count = 0;
     for (int tile = 0; const backward_record *record = await_record(tile); tile++) {
         dq_turn held = {0};
-        for (int n = 0; n < record->steps; n++, count++) {
+        for (int n = 0; n < record->candidates; n++, count++) {
             if (!takes_dq(consumer, count)) continue;
             dq_turn next;
             backward_step step = find_step(a, record, n, &next.turn);

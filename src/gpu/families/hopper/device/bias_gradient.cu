@@ -226,7 +226,8 @@ RAPT_INLINE void add_step(const bias_gradient_arguments *a, bias_step step, rapt
     take_steps(s, NULL, SCORES, p, p->scale, &at, bias, BIAS_TILE);
     find_exponents(a, &at, s, offsets);
     if (edge) {
-        mask_scores(s, SCORES, -RAPT_INFINITY, p, &at, kind != RAPT_TILE_KEEPS);
+        const function_bits asked = ask_mask_mod(SCORES, p, &at);
+        mask_scores(s, SCORES, -RAPT_INFINITY, p, &at, kind != RAPT_TILE_KEEPS, &asked);
         RAPT_UNROLL
         for (int i = 0; i < SCORES; i++) {
             if (at.rows[rapt_sum_half(i)] >= at.band.rows) s[i] = -RAPT_INFINITY;

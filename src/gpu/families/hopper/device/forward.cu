@@ -1,4 +1,4 @@
-/* Attention forward on Hopper: one persistent block for each multiprocessor.
+/* Attention forward on Hopper: one persistent block for each multiprocessor, or two small ones.
  *
  * Warp roles. The first CONSUMERS warpgroups each own 64 query rows. The next warpgroup produces:
  * its warps are the scheduler and the planner (forward_loaders.h), and the two copiers. A last
@@ -23,14 +23,18 @@
 #define THREADS ((CONSUMERS + 1 + HAS_WIDENERS) * RAPT_GROUP_THREADS)
 
 /* The warpgroups share out what the launch gave them: 504 registers for a thread of each of three,
- * or 512 for four. */
+ * 512 for four, or 256 for two. */
 #define HELD_REGISTERS                                                                             \
     (FORWARD_TILE_REGISTERS(DIM_V, TILE_K, ELEMENT_BYTES) + (KEEPS_FOLD ? DIM_V / 2 : 0))
 #define ROOMY_PRODUCER ((GATHERS || WIDENS) && !HAS_WIDENERS && HELD_REGISTERS <= 160)
 #define PRODUCER_REGISTERS                                                                         \
-    (CONSUMERS > 2 ? 32 : HELD_REGISTERS > 196 ? 24 : ROOMY_PRODUCER ? 56 : 40)
+    (CONSUMERS > 2          ? 32                                                                   \
+     : CONSUMERS == 1       ? 40                                                                   \
+     : HELD_REGISTERS > 196 ? 24                                                                   \
+     : ROOMY_PRODUCER       ? 56                                                                   \
+                            : 40)
 #define CONSUMER_REGISTERS                                                                         \
-    (CONSUMERS > 2  ? FORWARD_MOST_REGISTERS(CONSUMERS)                                            \
+    (CONSUMERS != 2 ? FORWARD_MOST_REGISTERS(CONSUMERS)                                            \
      : HAS_WIDENERS ? 216                                                                          \
                     : (504 - PRODUCER_REGISTERS) / 2)
 
@@ -70,7 +74,8 @@ RAPT_INLINE void multiply_values(float (&out)[OUTPUTS], const uint32_t *weights,
 
 /* Everything between a product q.k and the score that softmax sees. */
 RAPT_INLINE void shape_scores(const forward_arguments *a, const consumer_tile *tile,
-                              float (&s)[SCORES], int consumer, int flags, int column, int slot) {
+                              float (&s)[SCORES], int consumer, int flags, int column, int slot,
+                              const function_bits *asked) {
     const rapt_problem *p = &a->p;
     if (RAPT_DEFINED_STEPS) {
         score_place at = place_of(a, tile->number, consumer, column);
@@ -85,7 +90,7 @@ RAPT_INLINE void shape_scores(const forward_arguments *a, const consumer_tile *t
         scale_scores(s, SCORES, pending_scale(p, tile_scale(p, tile)));
     if (flags & STEP_EDGE << consumer) {
         score_place at = place_of(a, tile->number, consumer, column);
-        mask_scores(s, SCORES, -RAPT_INFINITY, p, &at, flags & STEP_MASKED);
+        mask_scores(s, SCORES, -RAPT_INFINITY, p, &at, flags & STEP_MASKED << consumer, asked);
     }
 }
 
@@ -174,6 +179,13 @@ RAPT_INLINE void take_step(const forward_arguments *a, consumer_state *c, bool p
     /* A new tile's queries and record have arrived. */
     if (first) rapt_wait(AT.q_full + 8 * q_place, q_parity(tile->number));
 
+    int hiding = STAGED_BIAS ? 0 : STEP_HIDDEN << c->consumer;
+    function_bits asked = {};
+    if (RAPT_HAS_MASK_MOD && flags & STEP_MASKED << c->consumer && !(flags & hiding)) {
+        score_place at = place_of(a, tile->number, c->consumer, column);
+        asked = ask_mask_mod(SCORES, &a->p, &at);
+    }
+
     /* 1. Start this step's scores. A carry hides under that product, but ptxas allows that only in
      * a plain step. */
     bool carries = CARRY_STEPS && c->flags & STEP_CARRIES;
@@ -213,11 +225,10 @@ RAPT_INLINE void take_step(const forward_arguments *a, consumer_state *c, bool p
 
     /* 5. Turn them into weights, while the product of values runs. */
     int moved = 0;
-    int hiding = STAGED_BIAS ? 0 : STEP_HIDDEN << c->consumer;
     if (!(flags & hiding)) {
         float scale =
             plain ? pending_scale(&a->p, tile_scale(&a->p, tile)) : softmax_scale(&a->p, tile);
-        shape_scores(a, tile, s, c->consumer, flags, column, slot);
+        shape_scores(a, tile, s, c->consumer, flags, column, slot, &asked);
         bool moves = first || may_exceed(&tile->rows, s, SCORES);
         if (__builtin_expect(moves, 0)) {
             float factor[2];
@@ -308,7 +319,8 @@ RAPT_INLINE void set_up(const forward_arguments *a) {
     RAPT_ASSUME(DIM_QK * ELEMENT_BYTES % 32 == 0 && TILE_K * ELEMENT_BYTES % 32 == 0,
                 "a product sums 32 bytes at a time");
     RAPT_ASSUME(DIM_V % 8 == 0 && DIM_V <= 256 && TILE_K <= 256, "a product's width is 8 to 256");
-    RAPT_ASSUME(CONSUMERS >= 2 && CONSUMERS <= 4, "a step word has flags for four consumers");
+    RAPT_ASSUME(CONSUMERS <= 4, "a step word has flags for four consumers");
+    RAPT_ASSUME(CONSUMERS >= 2 || !TURNS, "a turn passes to another consumer");
     RAPT_ASSUME(STAGES >= 2, "a step's keys and values lie in different slots");
     RAPT_ASSUME(Q_BUFFERS <= FORWARD_MAX_Q_BUFFERS, "no record is overwritten while it is in use");
     RAPT_ASSUME(!CARRY_STEPS || (FP8 && !CHUNKED), "only fp8 has a buffer to carry into");
@@ -365,4 +377,4 @@ RAPT_INLINE void forward(const forward_arguments *a) {
     }
 }
 
-RAPT_KERNEL(forward, forward_arguments, THREADS, 1)
+RAPT_KERNEL(forward, forward_arguments, THREADS, FORWARD_BLOCKS(CONSUMERS))

@@ -12,8 +12,6 @@
 /* fp8 values are transposed in place, in squares of this many keys by as many columns. */
 #define FORWARD_SQUARE 128
 
-/* Enough that a record is never overwritten in use, with up to FORWARD_MAX_Q_BUFFERS. */
-#define FORWARD_RECORDS 8
 #define FORWARD_MAX_Q_BUFFERS 4
 
 /* What gathering needs of k or v, besides its map's axes. */
@@ -72,7 +70,11 @@ typedef struct forward_shape {
 /* What a consumer's output, scores and weights take. */
 #define FORWARD_TILE_REGISTERS(dim_v, tile_k, element_bytes)                                       \
     ((dim_v) / 2 + (tile_k) / 2 + (tile_k) * (element_bytes) / 8)
-#define FORWARD_MOST_REGISTERS(consumers) ((consumers) == 4 ? 112 : (consumers) == 3 ? 160 : 240)
+#define FORWARD_MOST_REGISTERS(consumers)                                                          \
+    ((consumers) == 4 ? 112 : (consumers) == 3 ? 160 : (consumers) == 2 ? 240 : 216)
+
+/* Blocks with one consumer share a multiprocessor in pairs, each over keys of its own. */
+#define FORWARD_BLOCKS(consumers) ((consumers) == 1 ? 2 : 1)
 
 /* Offsets in shared memory, and the sizes of one buffer of each kind. */
 typedef struct forward_layout {
@@ -92,6 +94,11 @@ typedef struct forward_layout {
 #define FORWARD_FOLD_FITS(consumers, dim_v, tile_k)                                                \
     (FORWARD_TILE_REGISTERS(dim_v, tile_k, 2) + (dim_v) / 2 + 32 <=                                \
      FORWARD_MOST_REGISTERS(consumers))
+
+/* A power of two. Three more than the buffers of Q can be in use at once. */
+RAPT_INLINE int forward_records(forward_shape s) {
+    return s.consumers == 1 && s.q_buffers == 1 ? 4 : 8;
+}
 
 RAPT_INLINE int forward_whole_squares(int count) {
     return rapt_ceil_div(count, FORWARD_SQUARE) * FORWARD_SQUARE;
@@ -118,7 +125,7 @@ RAPT_INLINE forward_layout forward_layout_of(forward_shape s) {
     at.v = shared_place(&at.total, s.stages * at.v_bytes);
     at.bias = shared_place(&at.total, s.stages * at.bias_bytes);
     at.out = shared_place(&at.total, 4 * s.consumers * at.out_bytes);
-    at.records = shared_place(&at.total, FORWARD_RECORDS * (int)sizeof(forward_record));
+    at.records = shared_place(&at.total, forward_records(s) * (int)sizeof(forward_record));
     at.steps = shared_place(&at.total, 8 * s.stages);
     at.views = shared_place(&at.total, 2 * s.consumers * (int)sizeof(rapt_interval));
     at.factors = shared_place(&at.total, s.consumers * HOPPER_GROUP_ROWS * (int)sizeof(float));

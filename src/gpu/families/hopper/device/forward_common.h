@@ -68,18 +68,18 @@ RAPT_INLINE landing value_landing(int slot) {
                    TRANSPOSES ? forward_whole_squares(TILE_K) : TILE_K, DIM_V};
 }
 
-/* STEP_EDGE and STEP_HIDDEN are shifted left by the consumer's number. */
+/* STEP_EDGE, STEP_HIDDEN and STEP_MASKED are shifted left by the consumer's number. */
 enum {
     STEP_FIRST = 1, /* of a tile of queries */
     STEP_LAST = 2,
     STEP_END = 4,           /* no keys: only the last values are left */
-    STEP_MASKED = 8,        /* a boolean or block mask drops some score */
     STEP_EDGE = 0x10,       /* some score is hidden */
     STEP_HIDDEN = 0x100,    /* all are */
     STEP_UNFOLDED = 0x1000, /* see scale_folds */
     STEP_CARRIES = 0x2000,  /* see carried_sum */
     STEP_RESCALES = 0x4000, /* a consumer's warp adds this one, when its references have moved */
     STEP_LATE = 0x8000,     /* and this stands for all the others until the step has come */
+    STEP_MASKED = 0x10000,  /* a mask, and not only the band, hides some score */
 };
 
 typedef struct __attribute__((aligned(8))) forward_step {
@@ -101,7 +101,7 @@ RAPT_INLINE int await_step(rapt_ring ring) {
 }
 
 RAPT_INLINE forward_record *record_of(int tile) {
-    return (forward_record *)rapt_shared(AT.records) + (uint32_t)tile % FORWARD_RECORDS;
+    return (forward_record *)rapt_shared(AT.records) + (uint32_t)tile % forward_records(SHAPE);
 }
 
 /* A consumer's place among the buffers of Q, and the parity of their barriers. */

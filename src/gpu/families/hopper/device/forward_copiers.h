@@ -45,15 +45,15 @@ RAPT_INLINE void convert_tiles(int converter) {
 }
 
 /* The record of a copier's next tile, or null. It goes through the same steps as the planner. */
-RAPT_INLINE const forward_record *await_tile(const forward_arguments *a, int tile,
-                                             int *first_step) {
+RAPT_INLINE const forward_record *await_tile(const forward_arguments *a, int tile, int *first,
+                                             mask_walk *walk) {
     rapt_wait(AT.record_full, tile & 1);
     const forward_record *record = record_of(tile);
     int steps = rapt_uniform(record->steps);
     if (!steps) return 0;
     /* The scheduler must not complete that barrier again until every waiter has seen it. */
     warp_arrive(AT.record_wanted);
-    *first_step = rapt_max(step_before(a, record, steps), 0);
+    *first = first_step(a, record, steps, walk);
     return record;
 }
 
@@ -74,7 +74,8 @@ RAPT_INLINE void load_boxes(const forward_arguments *a, bool values) {
         claim_buffer(values, ring, 0);
         rapt_ring_advance(&ring, STAGES);
     }
-    for (int tile = 0, n; const forward_record *record = await_tile(a, tile, &n); tile++) {
+    mask_walk walk;
+    for (int tile = 0, n; const forward_record *record = await_tile(a, tile, &n, &walk); tile++) {
         table_row table = table_row_of(&a->p, record, a->piece_keys);
         int kv_head = kv_head_of(&a->p, record->head), first_column = record->first_column;
         int page = fetch_piece(a, &table, first_column + n * TILE_K, 0);
@@ -82,7 +83,7 @@ RAPT_INLINE void load_boxes(const forward_arguments *a, bool values) {
         while (n >= 0) {
             int column = first_column + n * TILE_K;
             lane_piece piece = place_piece(a, &table, column, 0, page);
-            n = step_before(a, record, n);
+            n = step_before(a, record, n, &walk);
             page = fetch_piece(a, &table, first_column + rapt_max(n, 0) * TILE_K, 0);
             landing to = values ? value_landing(ring.slot) : key_landing(ring.slot);
             int barrier =
@@ -114,7 +115,8 @@ RAPT_INLINE void gather_values(const forward_arguments *a, gathering *g) {
 RAPT_INLINE void gather_tiles(const forward_arguments *a, int copier) {
     gathering g = {copier * COPIER_KEYS, 0, {0, 0}};
     RAPT_EACH (n, LANE_KEYS) g.values.of[n] = -1;
-    for (int tile = 0, n; const forward_record *record = await_tile(a, tile, &n); tile++) {
+    mask_walk walk;
+    for (int tile = 0, n; const forward_record *record = await_tile(a, tile, &n, &walk); tile++) {
         table_row table = table_row_of(&a->p, record, 1);
         int kv_head = kv_head_of(&a->p, record->head), own = record->first_column + g.first_row;
         lane_keys pages = fetch_pages(a, &table, own + n * TILE_K);
@@ -122,7 +124,7 @@ RAPT_INLINE void gather_tiles(const forward_arguments *a, int copier) {
         while (n >= 0) {
             lane_keys keys, values;
             place_keys(a, &table, own + n * TILE_K, pages, &keys, &values);
-            n = step_before(a, record, n);
+            n = step_before(a, record, n, &walk);
             pages = fetch_pages(a, &table, own + rapt_max(n, 0) * TILE_K);
             /* The product of scores that last read this slot has finished. */
             rapt_wait(AT.k_empty + 8 * g.ring.slot, g.ring.parity ^ 1);

@@ -4,6 +4,7 @@
 #define RAPT_HOPPER_FORWARD_LOADERS_H
 
 #include "gpu/families/hopper/device/forward_pages.h"
+#include "gpu/families/hopper/device/mask_walk.h"
 #include "gpu/persistent/device/schedule.h"
 
 /* The next tile is claimed this many steps before it is needed. Sooner would balance worse. */
@@ -230,11 +231,21 @@ RAPT_INLINE int step_column(const forward_record *record, int n) {
     return record->first_column + n * TILE_K;
 }
 
-/* What the masks do to step n of a tile, counted from its first key. */
-RAPT_INLINE int mask_kind(const forward_arguments *a, const forward_record *record, int n) {
-    return rapt_tile_kind(&a->tile_map, record->batch, record->head,
-                          record->query_start + record->first_row, TILE_Q,
-                          record->key_start + step_column(record, n), TILE_K);
+#define ALL_CONSUMERS ((1 << CONSUMERS) - 1)
+#define WHOLLY_HIDDEN (ALL_CONSUMERS * (STEP_EDGE | STEP_HIDDEN | STEP_MASKED))
+
+/* What the masks do to each consumer in step n of a tile, counted from its first key. */
+RAPT_INLINE int mask_flags(const forward_arguments *a, const forward_record *record, int n) {
+    int flags = 0;
+    RAPT_EACH (consumer, CONSUMERS) {
+        int token = record->query_start + record->first_row + consumer * HOPPER_GROUP_ROWS;
+        int kind =
+            rapt_tile_kind(&a->tile_map, record->batch, record->head, token, HOPPER_GROUP_ROWS,
+                           record->key_start + step_column(record, n), TILE_K);
+        if (kind != RAPT_TILE_KEEPS) flags |= (STEP_EDGE | STEP_MASKED) << consumer;
+        if (!(kind & RAPT_TILE_KEEPS)) flags |= STEP_HIDDEN << consumer;
+    }
+    return flags;
 }
 
 RAPT_INLINE bool meets_drafts(const forward_arguments *a, const forward_record *record,
@@ -243,15 +254,23 @@ RAPT_INLINE bool meets_drafts(const forward_arguments *a, const forward_record *
     return rapt_interval_meets(drafts, column, TILE_K);
 }
 
-/* The last step before `end` that the masks do not hide, or -1. */
-RAPT_INLINE int step_before(const forward_arguments *a, const forward_record *record, int end) {
-    if (!MASKS) return end - 1;
-    for (; end > 0; end -= RAPT_LANES) {
-        int n = end - 1 - rapt_lane();
-        uint32_t kept = (uint32_t)rapt_ballot(n >= 0 && mask_kind(a, record, n) & RAPT_TILE_KEEPS);
-        if (kept) return end - __ffs(kept);
+/* The last step before step n that the masks do not hide, or -1. Candidates count from the last. */
+RAPT_INLINE int step_before(const forward_arguments *a, const forward_record *record, int n,
+                            mask_walk *w) {
+    if (!MASKS) return n - 1;
+    int steps = rapt_uniform(record->steps);
+    while (walk_asks(w, steps)) {
+        int own = steps - 1 - w->first - rapt_lane();
+        int flags = own < 0 ? WHOLLY_HIDDEN : mask_flags(a, record, own);
+        walk_answer(w, flags, flags != WHOLLY_HIDDEN);
     }
-    return -1;
+    return walk_step(w, steps) < 0 ? -1 : steps - 1 - w->n;
+}
+
+RAPT_INLINE int first_step(const forward_arguments *a, const forward_record *record, int steps,
+                           mask_walk *w) {
+    *w = walk_before(WHOLLY_HIDDEN);
+    return rapt_max(step_before(a, record, steps, w), 0);
 }
 
 /* Carries fall at fixed keys, wherever a tile starts, so that a row's bits are its own. */
@@ -275,7 +294,8 @@ RAPT_INLINE void plan_steps(const forward_arguments *a) {
         int kv_head = kv_head_of(&a->p, record->head);
         write_views(a, record);
 
-        int first = rapt_max(step_before(a, record, steps), 0);
+        mask_walk walk;
+        int first = first_step(a, record, steps, &walk);
         float scale =
             CACHE_BYTES == 1 ? rapt_score_scale(&a->p, record->batch, kv_head) : a->p.scale;
         int unfolded = scale_folds(pending_scale(&a->p, scale)) ? 0 : STEP_UNFOLDED;
@@ -286,23 +306,21 @@ RAPT_INLINE void plan_steps(const forward_arguments *a) {
         RAPT_NO_UNROLL
         for (int n = first, next; n >= 0; n = next) {
             /* 1. Near the end of the tile, ask for the next. */
-            next = step_before(a, record, n);
-            if (!wanted && next < CLAIM_AHEAD) warp_arrive(AT.record_wanted);
-            wanted = next < CLAIM_AHEAD;
+            forward_step step = {walk.flags, step_column(record, n)};
+            next = step_before(a, record, n, &walk);
+            bool ends = MASKS ? walk_ends_within(&walk, steps, CLAIM_AHEAD) : next < CLAIM_AHEAD;
+            if (!wanted && ends) warp_arrive(AT.record_wanted);
+            wanted = ends;
 
             /* 2. Work out what the consumers must do besides a plain step. */
-            forward_step step = {0, step_column(record, n)};
-            step.flags = (n == first ? STEP_FIRST : 0) | (next < 0 ? STEP_LAST : 0) | unfolded |
-                         consumer_flags(step.column) | carry_flag;
+            step.flags |= (n == first ? STEP_FIRST : 0) | (next < 0 ? STEP_LAST : 0) | unfolded |
+                          consumer_flags(step.column) | carry_flag;
             /* A step's values are added during the next one. */
             carry_flag = CARRY_STEPS && n != first && carry_between(values.column, step.column)
                              ? STEP_CARRIES
                              : 0;
             if (DRAFT_MASK && meets_drafts(a, record, step.column))
-                step.flags |= ((1 << CONSUMERS) - 1) * STEP_EDGE;
-            if (MASKS && mask_kind(a, record, n) != RAPT_TILE_KEEPS) {
-                step.flags |= STEP_MASKED | ((1 << CONSUMERS) - 1) * STEP_EDGE;
-            }
+                step.flags |= ALL_CONSUMERS * STEP_EDGE;
 
             /* 3. Find the keys, and start fetching the pages of the next step. */
             key_range keys = {record, kv_head, step.column};

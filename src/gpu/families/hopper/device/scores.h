@@ -89,47 +89,82 @@ RAPT_INLINE int columns_before(int bound) {
     return 2 * (bound >> 3) + rapt_clamp((bound & 7) - rapt_thread_column(), 0, 2);
 }
 
-/* Whether the boolean or the block mask keeps the score behind bit n of a row's columns. */
-RAPT_INLINE uint32_t mask_bit(const rapt_problem *p, const score_place *at, bool blocks, int half,
+/* Whether the boolean mask keeps the score behind bit n of a row's columns. */
+RAPT_INLINE uint32_t mask_bit(const rapt_problem *p, const score_place *at, int row, int half,
                               int n) {
-    int row = at->row_start + rapt_min(at->rows[half], at->band.rows - 1);
     int column = at->column + rapt_thread_column() + 8 * (n >> 1) + (n & 1);
     column = at->column_start + rapt_min(column, at->band.columns - 1);
-    int query = at->transposed ? column : row;
-    int key = at->transposed ? row : column;
-    return blocks ? rapt_block_mask_keeps(p, at->batch, at->heads[half], query, key)
-                  : rapt_mask_keeps(p, at->batch, at->heads[half], query, key);
+    return rapt_mask_keeps(p, at->batch, at->heads[half], at->transposed ? column : row,
+                           at->transposed ? row : column);
 }
 
-/* Clears those of `bits`, which start at bit `first` of a row, that the masks drop. */
+/* The bits that the block mask drops, of `count` from bit `first` of a row. It reads each block
+ * once. */
+RAPT_INLINE uint32_t blocked_bits(const rapt_problem *p, const score_place *at, int row, int half,
+                                  int first, int count) {
+    uint32_t width = at->transposed ? p->block_q : p->block_k, dropped = 0;
+    int origin = at->column_start + at->column;
+    int end = rapt_min(4 * (first + count), at->band.columns - at->column);
+    RAPT_NO_UNROLL
+    for (int column = 4 * first - (origin + 4 * first) % width; column < end; column += width) {
+        int token = origin + column;
+        if (!rapt_block_mask_keeps(p, at->batch, at->heads[half], at->transposed ? token : row,
+                                   at->transposed ? row : token)) {
+            dropped |= rapt_low_bits(columns_before(column + (int)width) - first) &
+                       ~rapt_low_bits(columns_before(column) - first);
+        }
+    }
+    return dropped;
+}
+
+/* Clears those of `bits`, which start at bit `first` of a row, that those two masks drop. */
 RAPT_INLINE uint32_t keep_masked(uint32_t bits, int first, int count, const rapt_problem *p,
                                  const score_place *at, int half) {
     if (at->band.rows == 0 || at->band.columns == 0) return 0;
+    int row = at->row_start + rapt_min(at->rows[half], at->band.rows - 1);
     if (p->mask.type) {
         uint32_t kept = 0;
         _Pragma("unroll 16") for (int n = 0; n < count; n++) {
-            kept |= mask_bit(p, at, false, half, first + n) << n;
+            kept |= mask_bit(p, at, row, half, first + n) << n;
         }
         bits &= kept;
     }
-    if (p->block_mask.type) {
-        uint32_t kept = 0;
-        _Pragma("unroll 4") for (int n = 0; n < count; n++) {
-            kept |= mask_bit(p, at, true, half, first + n) << n;
-        }
-        bits &= kept;
-    }
-    if (RAPT_HAS_MASK_MOD) {
-        uint32_t kept = 0;
-        RAPT_EACH (n, count) {
-            int column = at->column + rapt_thread_column() + 8 * ((first + n) >> 1) + (n & 1);
-            rapt_point point =
-                rapt_point_of(&at->band, at->batch, at->heads[half], at->rows[half], column);
-            kept |= (uint32_t)rapt_function_keeps(p, rapt_point_turned(point, at->transposed)) << n;
-        }
-        bits &= kept;
-    }
+    if (p->block_mask.type) bits &= ~blocked_bits(p, at, row, half, first, count);
     return bits;
+}
+
+/* What mask_mod keeps of each of a thread's rows, as mask_scores numbers the bits. */
+typedef struct function_bits {
+    uint32_t of[MOST_SCORES / 64][2];
+} function_bits;
+
+/* Ask before the scores' product: beside them it has too few registers to overlap its instructions.
+ * Each lane works out the terms of one column in 32, and hands them to the lanes that hold it. */
+RAPT_INLINE function_bits ask_mask_mod(int count, const rapt_problem *p, const score_place *at) {
+    function_bits kept = {};
+#if RAPT_HAS_MASK_MOD
+    RAPT_EACH (run, rapt_ceil_div(count, 16)) {
+        int start = at->column + RAPT_LANES * run;
+        rapt_point own = rapt_point_of(&at->band, at->batch, at->heads[0], 0, start + rapt_lane());
+        const rapt_terms own_terms = rapt_column_terms(p, own, at->transposed);
+        RAPT_EACH (n, 8) {
+            int column = rapt_thread_column() + 8 * (n >> 1) + (n & 1);
+            rapt_terms terms = own_terms;
+            RAPT_EACH (t, RAPT_MOST_TERMS) {
+                if (t < terms.count) terms.of[t] = rapt_shuffle(terms.of[t], column);
+            }
+            RAPT_EACH (half, 2) {
+                rapt_point point = rapt_point_of(&at->band, at->batch, at->heads[0], at->rows[half],
+                                                 start + column);
+                if (rapt_keeps_with(p, point, at->transposed, terms))
+                    kept.of[run / 4][half] |= 1U << (8 * (run % 4) + n);
+            }
+        }
+    }
+    rapt_pin_words(kept.of[0], 2);
+    if (count > 64) rapt_pin_words(kept.of[1], 2);
+#endif
+    return kept;
 }
 
 /* Only forward's variants define it. */
@@ -155,7 +190,7 @@ RAPT_INLINE uint32_t keep_drafts(uint32_t bits, int first, int count, const rapt
 /* Puts `hidden` in place of each score that the band, or with `masks` a mask, hides. A row's
  * columns become the bits of a word, which the compiler moves to predicates seven at a time. */
 RAPT_INLINE void mask_scores(float *s, int count, float hidden, const rapt_problem *p,
-                             const score_place *at, bool masks) {
+                             const score_place *at, bool masks, const function_bits *kept) {
     RAPT_UNROLL
     for (int half = 0; half < 2; half++) {
         rapt_interval seen = rapt_band_row(&at->band, at->rows[half]);
@@ -168,6 +203,7 @@ RAPT_INLINE void mask_scores(float *s, int count, float hidden, const rapt_probl
             uint32_t bits = rapt_low_bits(end - first) & ~rapt_low_bits(begin - first);
             int width = rapt_min(32, count / 2 - first);
             if (MASKS && masks) bits = keep_masked(bits, first, width, p, at, half);
+            if (RAPT_HAS_MASK_MOD && masks) bits &= kept->of[first / 32][half];
             if (DRAFT_MASK) bits = keep_drafts(bits, first, width, p, at, half);
             RAPT_UNROLL
             for (int n = first; n < first + width; n++) {

@@ -196,7 +196,7 @@ RAPT_INLINE void shape_scores(const rapt_problem *p, const tangent_record *recor
     if (!scale_folds(unit)) scale_scores(s, SCORES, unit);
     if (edge) {
         score_place at = place_of(record, consumer, column);
-        mask_scores(s, SCORES, -RAPT_INFINITY, p, &at, false);
+        mask_scores(s, SCORES, -RAPT_INFINITY, p, &at, false, NULL);
     }
 }
 

@@ -32,7 +32,7 @@ RAPT_INLINE rapt_share share_at(const rapt_problem *p, const work *w, const sigh
                                 int read, int row, int column, float given) {
     rapt_point point =
         rapt_point_of(&seen->band, w->batch, at.head, w->row + row, at.column + column);
-    return rapt_share_of(read, rapt_bindings_of(p), point, given);
+    return rapt_share_of(read, rapt_bindings_of(p), point, given, (float)(point.query - point.key));
 }
 
 RAPT_INLINE void scatter(const rapt_problem *p, const work *w, const sight *seen, step at, int read,
