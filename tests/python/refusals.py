@@ -89,6 +89,9 @@ def hopper_limits(call, backward):
         "block_mask",
     }
     sequences = len(o.get("q_offsets", ())) - 1
+    is_crowded = sequences > 64 and 16 * sequences > len(q)
+    may_be_long = (o.get("max_q_length") or len(q)) > 128 and len(q) > 128
+    is_swarm = may_be_long and "k_offsets" in o and 16 * sequences > len(k)
     return {
         "wide heads": max(dims) > (256 if backward or k.element_size() == 1 else 512),
         "unaligned rows": has_unaligned_rows(call, backward),
@@ -96,7 +99,7 @@ def hopper_limits(call, backward):
         "dropout in fp8": fp8 and o.get("dropout"),
         "invariant fp8 that hides its first keys": fp8 and o.get("invariant") and hides_first_keys,
         "no d_q, d_k or d_v": backward and not call.gradients.keys() & {"d_q", "d_k", "d_v"},
-        "many short sequences": backward and sequences > 64 and 16 * sequences > len(q),
+        "many short sequences": backward and is_crowded and not is_swarm,
         "a scale or cap at the end of fp32": scale > 2.0**126
         or cap > 2.0**100
         or (cap and scale and not 2.0**-126 <= scale / cap <= 2.0**100),

@@ -63,6 +63,12 @@ def test_offsets_with_mostly_empty_sequences(target, name):
         compare(exact, vars(target.run(*tensors, gradient, **options(lengths))))
 
 
+def test_a_bad_offset_among_empty_sequences_is_reported(target):
+    offsets = int32(0, 130, *[300] * 80, 999, *[300] * 80)
+    options = {"q_offsets": offsets, "k_offsets": offsets, "faults": int32(0)}
+    assert target.run(*problem(300, 300, batch=None), **options).faults == rapt.Fault.OFFSET
+
+
 def test_garbage_in_the_bias_outside_the_lengths(target):
     tensors, lengths = problem(128, 128), int32(65)
     results = []

@@ -17,7 +17,7 @@ typedef struct backward_config {
     int dim_qk, dim_v, tile_q, query_sum_dim;
     rapt_hopper_shares shares;
     int main_share; /* the percentage of the processors that dV alone leaves to the rest */
-    bool ordered, staged_bias, sums_bias;
+    bool ordered, swarm, staged_bias, sums_bias;
     size_t counter, rows, query_sums, turns, key_sums, value_sums; /* in the workspace */
     rapt_tile_map_plan tile_map;
     rapt_bias_gradient_plan bias_gradient;
@@ -163,6 +163,7 @@ static void choose_side_kernels(const rapt_problem *p, const backward_config *c,
     rapt_define_type(v, "OUT_TYPE", NULL, p->out.type, RAPT_ABSENT);
     rapt_define_number(v, "DIM_V", "_v", rapt_hopper_round(p->dim_v, 32));
     rapt_define_number(v, "TILE_Q", "q", c->tile_q);
+    rapt_define_option(v, "SWARM", "swarm", c->swarm);
     if (c->shares.splits == 1 && (c->ordered || !p->d_q.type)) return;
 
     v = &choice->variants[FINISH];
@@ -174,9 +175,15 @@ static bool sums_queries(const rapt_problem *p, const backward_config *c) {
     return p->d_q.type && !(c->ordered && p->len_k <= BACKWARD_TILE_K);
 }
 
+static int sum_blocks(const rapt_problem *p, const backward_config *c) {
+    if (c->swarm) return swarm_first_block((int)p->len_q, (int)p->len_k, c->tile_q) + 1;
+    return (int)rapt_padded_blocks(p, false, c->tile_q);
+}
+
 static void reserve_workspace(const rapt_problem *p, backward_config *c, size_t *total) {
     const rapt_hopper_shares *s = &c->shares;
-    size_t entries = (size_t)(rapt_padded_blocks(p, false, c->tile_q) * p->heads_q);
+    size_t row_entries = (size_t)(rapt_padded_blocks(p, false, c->tile_q) * p->heads_q);
+    size_t entries = (size_t)(sum_blocks(p, c) * p->heads_q);
     size_t units = (size_t)(p->batch * p->heads_kv);
     size_t sums = s->lag ? entries / units * rapt_hopper_summed_units(s->lag, (int)units) : entries;
     if (!sums_queries(p, c)) sums = 0;
@@ -184,7 +191,7 @@ static void reserve_workspace(const rapt_problem *p, backward_config *c, size_t 
     if ((size_t)s->split_units < units) blocks = blocks / units * s->split_units;
     size_t parts = blocks * s->splits * BACKWARD_TILE_K * sizeof(float);
     c->counter = rapt_reserve(total, BACKWARD_COUNTERS * sizeof(uint32_t));
-    c->rows = rapt_reserve(total, entries * 2 * c->tile_q * sizeof(float));
+    c->rows = rapt_reserve(total, row_entries * 2 * c->tile_q * sizeof(float));
     c->turns = rapt_reserve(total, (c->ordered ? 2 * entries : units) * sizeof(int));
     c->query_sums =
         rapt_reserve(total, sums * c->tile_q * (size_t)c->query_sum_dim * sizeof(float));
@@ -206,7 +213,8 @@ rapt_status rapt_hopper_choose_backward(const rapt_problem *p, rapt_settings *se
     c->tile_q =
         64 * rapt_ranged_setting(settings, "query_blocks", 1 + roomy, 1, 1 + narrow, &status);
 
-    bool must_order = want.d_q && p->flags & RAPT_DETERMINISTIC;
+    c->swarm = rapt_is_swarm(p);
+    bool must_order = want.d_q && (p->flags & RAPT_DETERMINISTIC || c->swarm);
     /* In order there is nothing to clear or convert, which pays only when few tiles take turns. */
     bool short_keys = p->len_k <= 2 * BACKWARD_TILE_K;
     bool orders = must_order || (want.d_q && short_keys && !rapt_is_masked(p));
@@ -332,10 +340,12 @@ rapt_status rapt_hopper_run_backward(const rapt_choice *choice, const rapt_probl
               .query_sums = p->d_q.type ? (float *)(base + c->query_sums) : NULL,
               .turns = (int *)(base + c->turns),
               .query_blocks = (int)rapt_padded_blocks(p, false, c->tile_q),
+              .sum_blocks = sum_blocks(p, c),
               .head_blocks = rapt_ceil_div((int)p->len_q, c->tile_q),
               .query_sum_dim = c->query_sum_dim,
               .lag = rapt_min(c->shares.lag, backward_unit(p, (int)p->batch, 0)),
-              .ordered = c->ordered},
+              .ordered = c->ordered,
+              .swarm = c->swarm},
         .heads_outermost = c->shares.heads_outermost,
         .key_sums = (float *)(base + c->key_sums),
         .value_sums = (float *)(base + c->value_sums),
@@ -345,7 +355,7 @@ rapt_status rapt_hopper_run_backward(const rapt_choice *choice, const rapt_probl
     RAPT_TRY(rapt_tile_map_run(choice, c->tile_map, p, workspace, stream, &a.tile_map));
 
     prepare_arguments prepare = {counters, a.w, *p};
-    rapt_launch launch = {a.w.query_blocks * p->heads_q, 0, true, &prepare, sizeof prepare};
+    rapt_launch launch = {a.w.sum_blocks * p->heads_q, 0, true, &prepare, sizeof prepare};
     RAPT_TRY(rapt_gpu_launch(choice->kernels[PREPARE], &launch, stream));
     RAPT_TRY(launch_main(choice, &a, base, stream));
     RAPT_TRY(finish_all(choice, &a, stream));

@@ -35,7 +35,8 @@ static const char *refusal(const rapt_target *target, const rapt_problem *p, rap
     if (pass == RAPT_BACKWARD) {
         if (rapt_bias_gradient_refusal(p)) return rapt_bias_gradient_refusal(p);
         if (!p->d_q.type && !p->d_k.type && !p->d_v.type) return "it needs d_q, d_k or d_v";
-        if (p->d_q.type && p->queries.offsets && p->batch > 64 && p->batch * 16 > p->len_q) {
+        if (p->d_q.type && p->queries.offsets && p->batch > 64 && p->batch * 16 > p->len_q &&
+            !rapt_is_swarm(p)) {
             return "its workspace pads each sequence to a block, and these are too short";
         }
     }

@@ -96,11 +96,11 @@ static bool is_bulky(const workload *w, int splits, int split_units) {
 }
 
 /* Splitting the last tiles evens out the processors' loads. */
-static void choose_splits(const workload *w, bool partly, rapt_hopper_shares *s) {
+static void choose_splits(const workload *w, bool partly, int most, rapt_hopper_shares *s) {
     double least = (1.0 - LEAST_GAIN) * time_with(w, 1, 0) - LAUNCH_COST;
     s->splits = 1;
     s->split_units = w->units;
-    for (int splits = 2; splits <= MOST_SPLITS && splits <= w->steps; splits++) {
+    for (int splits = 2; splits <= most && splits <= w->steps; splits++) {
         for (int units = w->units; units > 0; units = partly ? (int)(0.75 * units) : 0) {
             double time = time_with(w, splits, units) * (1.0 + PART_PENALTY * splits);
             if (is_bulky(w, splits, units)) time *= 1.0 + BULK_PENALTY;
@@ -130,8 +130,10 @@ rapt_hopper_shares rapt_hopper_choose_shares(const rapt_choice *choice, const ra
     int waves = can_tidy && !brief ? 2 : 0;
     w.lag_waves = rapt_ranged_setting(settings, "lag_waves", waves, 0, 8 * can_tidy, status);
 
-    choose_splits(&w, in_order && !steps.beside, &s);
-    s.splits = rapt_ranged_setting(settings, "query_splits", s.splits, 1, MOST_SPLITS, status);
+    /* The parts would take workspace for each sequence. */
+    int most_splits = rapt_is_swarm(p) ? 1 : MOST_SPLITS;
+    choose_splits(&w, in_order && !steps.beside, most_splits, &s);
+    s.splits = rapt_ranged_setting(settings, "query_splits", s.splits, 1, most_splits, status);
     int split_units = rapt_ranged_setting(settings, "split_units", s.split_units,
                                           in_order ? 1 : w.units, INT32_MAX, status);
     s.split_units = s.splits > 1 ? rapt_min(split_units, w.units) : 0;

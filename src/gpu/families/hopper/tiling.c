@@ -90,7 +90,9 @@ static int64_t stepped_keys(const rapt_problem *p, int tokens, int tile_k) {
 static double tiling_time(const rapt_choice *choice, const rapt_problem *p, const tiling *t) {
     int shift = rapt_hopper_widest_pack_shift(p);
     int tokens = t->consumers * HOPPER_GROUP_ROWS >> shift;
-    int64_t tiles = rapt_padded_blocks(p, false, tokens) * (p->heads_q >> shift);
+    int64_t tiles =
+        padded_block_count(&p->queries, (int)p->len_q, (int)rapt_likely_batch(p), tokens) *
+        (p->heads_q >> shift);
     int processors = rapt_usable_processors(choice, p);
     int64_t whole_waves = (tiles + processors - 1) / processors;
     double waves = rapt_work_differs(p) && whole_waves > 1 ? (double)tiles / processors + 0.5

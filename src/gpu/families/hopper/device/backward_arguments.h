@@ -31,8 +31,17 @@ typedef struct backward_workspace {
     int query_blocks, head_blocks, query_sum_dim; /* blocks of all sequences, and of a dense one */
     int lag; /* if not 0, tiles convert the sums of the unit this far behind, and clear them for the
                 one this far ahead; `prepare` and `finish` take only the first and last few */
-    bool ordered; /* tiles add to dQ in order: the first stores, and the last writes d_q */
+    bool ordered;   /* tiles add to dQ in order: the first stores, and the last writes d_q */
+    bool swarm;     /* the sums and turns are numbered by swarm_first_block */
+    int sum_blocks; /* of the sums and turns of one head */
 } backward_workspace;
+
+/* In order, a sequence with one tile of keys needs no sums. A longer one passes the start of a
+ * tile, which leaves it room to pad its queries to whole blocks, however many sequences there are.
+ */
+RAPT_INLINE int swarm_first_block(int query_start, int key_start, int tile_q) {
+    return query_start / tile_q + key_start / BACKWARD_TILE_K;
+}
 
 RAPT_INLINE int backward_entry(const backward_workspace *w, int head, int block) {
     return head * w->query_blocks + block;
@@ -46,7 +55,7 @@ RAPT_INLINE int backward_unit(const rapt_problem *p, int batch, int kv_head) {
 /* `block` is counted in its sequence, whose first is `first_block`. */
 RAPT_INLINE int backward_sum_entry(const backward_workspace *w, const rapt_problem *p, int batch,
                                    int head, int first_block, int block) {
-    if (!w->lag) return backward_entry(w, head, first_block + block);
+    if (!w->lag) return head * w->sum_blocks + first_block + block;
     uint32_t heads = 2 * w->lag * rapt_group_size(p);
     return (int)((uint32_t)(batch * (int)p->heads_q + head) % heads) * w->head_blocks + block;
 }

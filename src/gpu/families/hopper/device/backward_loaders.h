@@ -48,8 +48,10 @@ RAPT_INLINE backward_step find_step(const backward_arguments *a, const backward_
     }
     int block = pair / group;
     backward_step step = {0, block * TILE_Q, (int)(record->kv_head * group + pair % group)};
-    step.sum_entry =
-        backward_sum_entry(&a->w, &a->p, record->batch, step.head, record->first_block, block);
+    int first_block = ORDERED && a->w.swarm
+                          ? swarm_first_block(record->query_start, record->key_start, TILE_Q)
+                          : record->first_block;
+    step.sum_entry = backward_sum_entry(&a->w, &a->p, record->batch, step.head, first_block, block);
     if (ORDERED) {
         rapt_band band = rapt_band_transposed(record->band);
         rapt_interval tiles = rapt_band_tiles(&band, step.first_row, TILE_Q, TILE_K);

@@ -43,26 +43,29 @@ RAPT_INLINE void zero_quads(void *to, int first, int count, int stride) {
         ((rapt_bytes16 *)to)[quad] = rapt_bytes16{};
 }
 
-RAPT_INLINE void prepare(const prepare_arguments *a) {
-    RAPT_ASSUME(PREPARE_ROW_THREADS == 4 && DIM_V % 32 == 0, "four lanes take 32 dims at a time");
+typedef struct query_block {
+    rapt_span queries;
+    int batch, first_row;
+    bool exists;
+} query_block;
+
+RAPT_INLINE query_block find_block(const rapt_problem *p, int block) {
+    query_block b;
+    b.batch = padded_block_owner(p, &p->queries, (int)p->len_q, block, TILE_Q);
+    b.queries = rapt_query_span(p, b.batch);
+    b.first_row = TILE_Q * (block - (int)padded_first_block(&p->queries, (int)p->len_q, b.batch,
+                                                            b.queries.start, TILE_Q));
+    b.exists = b.first_row >= 0 && b.first_row < b.queries.length;
+    return b;
+}
+
+RAPT_INLINE void prepare_block(const prepare_arguments *a, int head, int block) {
     const rapt_problem *p = &a->p;
-    rapt_await_previous();
-    rapt_release_next();
-    if (rapt_block() == 0 && rapt_thread() < BACKWARD_COUNTERS) a->counters[rapt_thread()] = 0;
-    /* Backwards, so that what backward reads first is what L2 saw last. */
-    uint32_t index = rapt_block_count() - 1 - rapt_block();
-    int head = index % (uint32_t)p->heads_q;
-    int block = index / (uint32_t)p->heads_q;
+    query_block found = find_block(p, block);
+    if (!found.exists) return;
+    rapt_span queries = found.queries;
+    int batch = found.batch, first_row = found.first_row;
     int64_t entry = backward_entry(&a->w, head, block);
-    /* Even in an entry that looks unused: with faulty offsets, backward may still wait on it. */
-    if (a->w.ordered && rapt_thread() < 2) a->w.turns[2 * entry + rapt_thread()] = 0;
-    if (a->w.lag && entry < backward_unit(p, (int)p->batch, 0) && rapt_thread() == 0)
-        a->w.turns[entry] = 0;
-    int batch = padded_block_owner(p, &p->queries, (int)p->len_q, block, TILE_Q);
-    rapt_span queries = rapt_query_span(p, batch);
-    int first_row = TILE_Q * (block - (int)padded_first_block(&p->queries, (int)p->len_q, batch,
-                                                              queries.start, TILE_Q));
-    if (first_row < 0 || first_row >= queries.length) return;
 
     /* Start the row's loads. */
     int row = rapt_thread() / 4;
@@ -98,6 +101,33 @@ RAPT_INLINE void prepare(const prepare_arguments *a) {
     int64_t at = 2 * TILE_Q * entry + backward_row_index(row);
     a->w.rows[at] = huge ? RAPT_INFINITY : offset;
     a->w.rows[at + TILE_Q] = empty ? 0.0f : -delta;
+}
+
+RAPT_INLINE void prepare(const prepare_arguments *a) {
+    RAPT_ASSUME(PREPARE_ROW_THREADS == 4 && DIM_V % 32 == 0, "four lanes take 32 dims at a time");
+    const rapt_problem *p = &a->p;
+    rapt_await_previous();
+    rapt_release_next();
+    if (rapt_block() == 0 && rapt_thread() < BACKWARD_COUNTERS) a->counters[rapt_thread()] = 0;
+    /* Backwards, so that what backward reads first is what L2 saw last. */
+    uint32_t index = rapt_block_count() - 1 - rapt_block();
+    int head = index % (uint32_t)p->heads_q;
+    int block = index / (uint32_t)p->heads_q;
+    int64_t entry = head * a->w.sum_blocks + block;
+    /* Even in an entry that looks unused: with faulty offsets, backward may still wait on it. */
+    if (a->w.ordered && rapt_thread() < 2) a->w.turns[2 * entry + rapt_thread()] = 0;
+    if (a->w.lag && entry < backward_unit(p, (int)p->batch, 0) && rapt_thread() == 0)
+        a->w.turns[entry] = 0;
+    if (!SWARM) return prepare_block(a, head, block);
+
+    /* A swarm has more blocks than the grid, and few may hold a query. Each lane looks at one. */
+    int64_t stride = a->w.sum_blocks;
+    for (int64_t first = block; first < a->w.query_blocks; first += RAPT_LANES * stride) {
+        int64_t own = first + rapt_lane() * stride;
+        bool exists = own < a->w.query_blocks && find_block(p, (int)own).exists;
+        for (uint32_t left = (uint32_t)rapt_ballot(exists); left; left &= left - 1)
+            prepare_block(a, head, (int)(first + (__ffs(left) - 1) * stride));
+    }
 }
 
 RAPT_KERNEL(prepare, prepare_arguments, THREADS, 2)
