@@ -52,7 +52,9 @@ RAPT_INLINE void rapt_multiply_steps(int type, rapt_sum *sum, const rapt_operand
  * may pass the type's largest. */
 RAPT_INLINE rapt_operand rapt_sums_as_fp8(const rapt_sum *pair) {
     rapt_operand a = {{0}};
-#ifndef RAPT_LAYOUT_MMA
+#ifdef RAPT_LAYOUT_MMA
+    (void)pair;
+#else
     enum { SUM_WORDS = RAPT_LANE_COLUMNS / 4 };
     RAPT_EACH (w, 2 * SUM_WORDS)
         a.word[w] = rapt_pack_fp8(&pair[w / SUM_WORDS].at[0][w % SUM_WORDS * 4]);
