@@ -84,11 +84,6 @@ RAPT_INLINE void take_steps(float *s, float *derivatives, int count, const rapt_
     }
 }
 
-/* How many of this thread's columns in a row come before the tile's column `bound`. */
-RAPT_INLINE int columns_before(int bound) {
-    return 2 * (bound >> 3) + rapt_clamp((bound & 7) - rapt_thread_column(), 0, 2);
-}
-
 /* Whether the boolean mask keeps the score behind bit n of a row's columns. */
 RAPT_INLINE uint32_t mask_bit(const rapt_problem *p, const score_place *at, int row, int half,
                               int n) {
@@ -110,8 +105,8 @@ RAPT_INLINE uint32_t blocked_bits(const rapt_problem *p, const score_place *at, 
         int token = origin + column;
         if (!rapt_block_mask_keeps(p, at->batch, at->heads[half], at->transposed ? token : row,
                                    at->transposed ? row : token)) {
-            dropped |= rapt_low_bits(columns_before(column + (int)width) - first) &
-                       ~rapt_low_bits(columns_before(column) - first);
+            dropped |= rapt_low_bits(rapt_columns_before(column + (int)width) - first) &
+                       ~rapt_low_bits(rapt_columns_before(column) - first);
         }
     }
     return dropped;
@@ -177,8 +172,8 @@ RAPT_INLINE uint32_t keep_drafts(uint32_t bits, int first, int count, const rapt
                                  const score_place *at, int half) {
     if (at->rows[half] >= at->band.rows) return bits;
     rapt_interval drafts = rapt_draft_columns(p, at->band.rows, at->band.columns);
-    int begin = rapt_max(columns_before(drafts.begin - at->column) - first, 0);
-    int end = rapt_min(columns_before(drafts.end - at->column) - first, count);
+    int begin = rapt_max(rapt_columns_before(drafts.begin - at->column) - first, 0);
+    int end = rapt_min(rapt_columns_before(drafts.end - at->column) - first, count);
     _Pragma("unroll 4") for (int n = begin; n < end; n++) {
         int column = at->column + rapt_thread_column() + 8 * ((first + n) >> 1) + (n & 1);
         if (!rapt_draft_keeps(p, drafts, at->batch, at->row_start + at->rows[half], column))
@@ -196,8 +191,8 @@ RAPT_INLINE void mask_scores(float *s, int count, float hidden, const rapt_probl
         rapt_interval seen = rapt_band_row(&at->band, at->rows[half]);
         /* A key that does not exist has no statistics to make its probabilities 0. */
         if (at->transposed && at->rows[half] >= at->band.rows) seen.end = 0;
-        int begin = columns_before(seen.begin - at->column);
-        int end = rapt_min(columns_before(seen.end - at->column), count / 2);
+        int begin = rapt_columns_before(seen.begin - at->column);
+        int end = rapt_min(rapt_columns_before(seen.end - at->column), count / 2);
         RAPT_UNROLL
         for (int first = 0; first < count / 2; first += 32) {
             uint32_t bits = rapt_low_bits(end - first) & ~rapt_low_bits(begin - first);
