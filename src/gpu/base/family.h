@@ -69,5 +69,6 @@ extern const rapt_family rapt_hopper_family;
 extern const rapt_family rapt_latent_family;
 extern const rapt_family rapt_lists_family;
 extern const rapt_family rapt_portable_family;
+extern const rapt_family rapt_wide_family;
 
 #endif
