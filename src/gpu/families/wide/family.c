@@ -42,7 +42,8 @@ static int tiles_of(int64_t tokens) {
 static bool defers(const rapt_target *target, const rapt_problem *p, rapt_pass pass) {
     (void)target, (void)pass;
     double padded = (double)tiles_of(p->len_q) * tiles_of(p->len_k) * WIDE_TILE * WIDE_TILE;
-    return (p->dim_qk <= 256 && p->dim_v <= 256) || 4.0 * (double)p->len_q * (double)p->len_k < padded;
+    return (p->dim_qk <= 256 && p->dim_v <= 256) ||
+           4.0 * (double)p->len_q * (double)p->len_k < padded;
 }
 
 static wide_piece whole_of(const rapt_problem *p) {
@@ -100,8 +101,9 @@ static void reserve(const rapt_problem *p, config *c, size_t *workspace) {
 }
 
 /* Gives a kernel as many stages as fit beside its staging, unless `setting` asks for fewer. */
-static rapt_status define_stages(rapt_variant *v, const rapt_target *target, rapt_settings *settings,
-                                 const char *setting, int width, int staging_bytes) {
+static rapt_status define_stages(rapt_variant *v, const rapt_target *target,
+                                 rapt_settings *settings, const char *setting, int width,
+                                 int staging_bytes) {
     rapt_status status = RAPT_OK;
     int fixed = WIDE_CONTROL_BYTES + staging_bytes;
     int most = rapt_min((target->shared_bytes - fixed) / wide_stage_bytes(width), WIDE_MOST_STAGES);
@@ -132,8 +134,8 @@ static rapt_status choose(const rapt_problem *p, rapt_settings *settings, rapt_c
     rapt_start_specific(v, "gpu/families/wide/device/scores.cu", "wide_scores", WIDE_THREADS);
     rapt_define_scores(v, p, offsetof(wide_scores_arguments, p));
     rapt_define_option(v, "TURNS", "turns", turns);
-    RAPT_TRY(define_stages(v, &choice->target, settings, "score_stages", WIDE_TILE,
-                           WIDE_STAGING_BYTES));
+    RAPT_TRY(
+        define_stages(v, &choice->target, settings, "score_stages", WIDE_TILE, WIDE_STAGING_BYTES));
 
     v = &choice->variants[PRODUCTS];
     rapt_start_specific(v, "gpu/families/wide/device/products.cu", "wide_products", WIDE_THREADS);
@@ -155,9 +157,11 @@ static rapt_status make_maps(const config *c, const rapt_problem *p, char *works
         .stride = {(int64_t)WIDE_TILE * WIDE_TILE, WIDE_STEP, (int64_t)WIDE_TILE * WIDE_STEP, 1}};
     const rapt_view kept = {&planes, (int64_t)WIDE_PLANES * c->tiles, WIDE_TILE,
                             WIDE_TILE / WIDE_STEP, WIDE_STEP};
-    const rapt_view q = rapt_query_view(p, &p->q, p->dim_qk), k = rapt_key_view(p, &p->k, p->dim_qk);
+    const rapt_view q = rapt_query_view(p, &p->q, p->dim_qk),
+                    k = rapt_key_view(p, &p->k, p->dim_qk);
     const rapt_view d_out = rapt_query_view(p, &p->d_out, p->dim_v);
-#define BOXES(view, tokens, to) {view, tokens, true, &(to).map, &(to).axes}
+#define BOXES(view, tokens, to)                                                                    \
+    { view, tokens, true, &(to).map, &(to).axes }
     const rapt_map_boxes maps[] = {
         BOXES(q, WIDE_TILE, s->q),
         BOXES(k, WIDE_TILE, s->k),
@@ -220,8 +224,9 @@ static rapt_status run(const rapt_choice *choice, const rapt_problem *p, void *w
         m.sums[i] = (float *)(base + c->sums[i]);
     }
     RAPT_TRY(make_maps(c, p, base, &s, &m));
-    rapt_launch prepare = {rapt_ceil_div((int)(p->batch * p->heads_q * p->len_q), WIDE_PREPARE_ROWS),
-                           0, true, &first, sizeof first};
+    rapt_launch prepare = {
+        rapt_ceil_div((int)(p->batch * p->heads_q * p->len_q), WIDE_PREPARE_ROWS), 0, true, &first,
+        sizeof first};
     RAPT_TRY(rapt_gpu_launch(choice->kernels[PREPARE], &prepare, stream));
 
     const wide_piece whole = whole_of(p), most = largest_piece(whole, c);

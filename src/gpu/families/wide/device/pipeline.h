@@ -1,7 +1,7 @@
 /* What the scores and the products share: a persistent block that multiplies matrices. Define DIM,
  * the columns of a product, and STAGES first.
  *
- * Warp roles. Two consumer warpgroups each own 64 rows of a product. One warp of the third draws
+ * Warp roles. Two consumer warpgroups each own 64 rows of a product. The third produces: it draws
  * tickets, describes their tiles in records, and loads everything.
  *
  * Shared memory. A stage has each consumer's first operand, 64 by 64, and then their second one.
@@ -35,9 +35,9 @@ typedef struct tile_record {
     rapt_band band;
     int batch, head; /* batch is -1 when the work has run out */
     int first_row, row_start;
-    int first_column; /* a key of the scores, or a dim of a gradient */
-    int entry;        /* in the workspace: of the scores' P, or of a gradient's sums */
-    int column_start; /* the scores' alone */
+    int first_column;          /* a key of the scores, or a dim of a gradient */
+    int entry;                 /* in the workspace: of the scores' P, or of a gradient's sums */
+    int column_start, kv_head; /* the scores' alone */
     int gradient, steps, resumes, finishes; /* the products' alone */
 } tile_record;
 
@@ -104,10 +104,10 @@ RAPT_INLINE bool claim_stage(rapt_ring ring) {
 
 /* ---- The consumers ---- */
 
-/* Null when the work has run out. */
-RAPT_INLINE const tile_record *await_record(int tile) {
+/* False when the work has run out. */
+RAPT_INLINE bool await_record(int tile) {
     rapt_wait(RECORD_FULL + 8 * (tile & 1), rapt_ring_at(tile, 2).parity);
-    return rapt_uniform(record_of(tile)->batch) < 0 ? nullptr : record_of(tile);
+    return rapt_uniform(record_of(tile)->batch) >= 0;
 }
 
 RAPT_INLINE void free_record(int tile) {

@@ -43,15 +43,16 @@ RAPT_INLINE void load_tile(const wide_products_arguments *a, product made, const
     int head = at->kv_head * group + other % group, first = other / group * WIDE_TILE;
     int token = first + (by_query ? at->key_start : at->query_start);
     int remaining = (by_query ? at->band.columns : at->band.rows) - first;
-    int entry = wide_kept_entry(&a->work.piece, made.unit, by_query ? made.line : other,
-                                by_query ? other : made.line,
-                                made.gradient == WIDE_D_V ? WIDE_P : WIDE_DS);
+    int entry =
+        wide_kept_entry(&a->work.piece, made.unit, by_query ? made.line : other,
+                        by_query ? other : made.line, made.gradient == WIDE_D_V ? WIDE_P : WIDE_DS);
     RAPT_NO_UNROLL
     for (int step = 0; step < TILE_STEPS; step++, rapt_ring_advance(ring, STAGES)) {
         if (!claim_stage(*ring)) continue;
         int stage = stage_at(ring->slot), full = FULL + 8 * ring->slot;
         RAPT_EACH (consumer, WIDE_CONSUMERS) {
-            int panel = by_query ? step : consumer, query = (by_query ? consumer : step) * WIDE_STEP;
+            int panel = by_query ? step : consumer,
+                query = (by_query ? consumer : step) * WIDE_STEP;
             rapt_box_load(stage + consumer * FIRST_OPERAND_BYTES, &a->kept.map,
                           token_corner(a->kept.axes, entry, panel, query, WIDE_STEP), full,
                           RAPT_EVICT_NORMAL);

@@ -1,8 +1,9 @@
 /* Writes P and dS for each tile of a piece that the band meets. pipeline.h has the warp roles,
  * shared memory and barriers. After the stages, each consumer warp has staging for its 16 rows.
  *
- * The stages bring q and k, 64 dims at a time, and then d_out and v. With TURNS the consumers take
- * turns at the exponentials, so that one's run under the other's products. */
+ * Tiles are short, so one producer warp finds them while another loads. The stages bring q and k,
+ * 64 dims at a time, and then d_out and v. With TURNS the consumers take turns at the exponentials,
+ * so that one's run under the other's products. */
 #define DIM WIDE_TILE
 #include "gpu/families/wide/device/pipeline.h"
 #include "gpu/persistent/device/scoring.h"
@@ -12,14 +13,14 @@ RAPT_INLINE int steps_of(int64_t dim) {
     return rapt_ceil_div((int)dim, WIDE_STEP);
 }
 
-/* ---- The producer ---- */
+/* ---- The producers ---- */
 
 RAPT_INLINE void load_pair(const wide_mapped *by_query, const wide_mapped *by_key, int steps,
-                           const tile_record *t, int kv_head, rapt_ring *ring) {
+                           const tile_record *t, rapt_ring *ring) {
     rapt_corner queries = token_corner(by_query->axes, t->batch, t->head,
                                        t->row_start + t->first_row, t->band.rows - t->first_row);
     rapt_corner keys =
-        token_corner(by_key->axes, t->batch, kv_head, t->column_start + t->first_column,
+        token_corner(by_key->axes, t->batch, t->kv_head, t->column_start + t->first_column,
                      t->band.columns - t->first_column);
     RAPT_NO_UNROLL
     for (int step = 0; step < steps; step++, rapt_ring_advance(ring, STAGES)) {
@@ -31,12 +32,20 @@ RAPT_INLINE void load_pair(const wide_mapped *by_query, const wide_mapped *by_ke
     }
 }
 
-RAPT_INLINE void produce(const wide_scores_arguments *a) {
+/* A record outlasts these reads, since the consumers free it only after its last load. */
+RAPT_INLINE void load(const wide_scores_arguments *a) {
+    rapt_ring ring = {0, 0};
+    for (int tile = 0; await_record(tile); tile++) {
+        load_pair(&a->q, &a->k, steps_of(a->p.dim_qk), record_of(tile), &ring);
+        load_pair(&a->d_out, &a->v, steps_of(a->p.dim_v), record_of(tile), &ring);
+    }
+}
+
+RAPT_INLINE void find_tiles(const wide_scores_arguments *a) {
     const rapt_problem *p = &a->p;
     const wide_piece *piece = &a->work.piece;
     const ticket_schedule *schedule = &a->work.schedule;
     const uint32_t group = rapt_group_size(p), rows = piece->rows, columns = piece->columns;
-    rapt_ring ring = {0, 0};
     int tile = 0;
     for (int ticket = rapt_block(); ticket < schedule->tickets;
          ticket = next_ticket(schedule, ticket)) {
@@ -50,12 +59,10 @@ RAPT_INLINE void produce(const wide_scores_arguments *a) {
                          at.query_start,
                          column * WIDE_TILE,
                          wide_kept_entry(piece, unit, row, column, WIDE_P),
-                         at.key_start};
+                         at.key_start,
+                         at.kv_head};
         rapt_interval met = rapt_band_tiles(&at.band, t.first_row, WIDE_TILE, WIDE_TILE);
-        if (!rapt_interval_has(met, column)) continue;
-        send_record(tile++, t);
-        load_pair(&a->q, &a->k, steps_of(p->dim_qk), &t, at.kv_head, &ring);
-        load_pair(&a->d_out, &a->v, steps_of(p->dim_v), &t, at.kv_head, &ring);
+        if (rapt_interval_has(met, column)) send_record(tile++, t);
     }
     send_end(tile);
 }
@@ -96,7 +103,8 @@ RAPT_INLINE void weigh_row(float *s, float *derivatives, const rapt_problem *p,
         if (BIAS_TYPE && n < present)
             bias = rapt_read(p->bias.data, BIAS_TYPE, biases + n * p->bias.stride[RAPT_LAST_AXIS]);
         rapt_score score = rapt_hook(&how, &hooked, column, n, s[i], 0.0f, bias);
-        s[i] = rapt_probability(rapt_rounded_product(score.value, pending_scale(p, p->scale)), stats);
+        s[i] =
+            rapt_probability(rapt_rounded_product(score.value, pending_scale(p, p->scale)), stats);
         derivatives[i] = score.derivative;
     }
 
@@ -165,7 +173,8 @@ RAPT_INLINE void scores(const wide_scores_arguments *a) {
     int warp = start_block(&a->work);
     if (warp >= CONSUMER_WARPS) {
         rapt_give_registers(PRODUCER_REGISTERS);
-        if (warp == CONSUMER_WARPS) produce(a);
+        if (warp == CONSUMER_WARPS) find_tiles(a);
+        if (warp == CONSUMER_WARPS + 1) load(a);
     } else {
         rapt_take_registers(CONSUMER_REGISTERS);
         consume(a, warp);
