@@ -21,6 +21,7 @@ else
     compile "$@" --arch "$tight" --match 'portable*' --only 'bf16-d128-*'
 fi
 compile "$@" --arch sm_90 --match 'hopper*' --len 1024 --dim 80
+compile "$@" --arch sm_90 --kernels family=wide --match 'wide*' --passes bwd --dim 512
 lists='--arch sm_90 --len 4k --dim 128 --indices 4 --kernels family=lists'
 compile "$@" $lists --key-block 64 --match 'lists*'
 compile "$@" $lists --key-block 128 --match 'lists_*ward*'

@@ -12,6 +12,7 @@ from rapt.bench._cases import _program
 TABLES = {
     "hopper": Path(__file__).parents[1] / "hopper.tsv",
     "brief": Path(__file__).with_name("brief.tsv"),
+    "wide": Path(__file__).parents[1] / "wide.tsv",
 }
 
 

@@ -128,6 +128,13 @@ SUITES = {
         | {"lengths": ("whole",), "chunk": (False,), "positions": (False,)}
         | {"crowd": ((3, 400), (9, 70), (9, 70), (40, 20))},  # the most sequences, and tokens
     ),
+    # What the wide family takes, which works in pieces.
+    "pieces": Suite(
+        TRAINING
+        | {"type": ("bf16", "fp16"), "dims": ((264, 72), (40, 512))}
+        | dict.fromkeys(("mask", "block_mask", "dropout", "misaligned", "max_logit"), (False,)),
+        TRAINING_FREE | {"lengths": ("whole", "whole", "padded", "starts")},
+    ),
     # What the Blackwell family takes, in sequences of a few of its tiles.
     "blackwell": Suite(
         TRAINING

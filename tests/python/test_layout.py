@@ -31,6 +31,7 @@ MAY_INCLUDE = {
     "src/gpu/families/decode/": FAMILY,
     "src/gpu/families/hopper/": FAMILY,
     "src/gpu/families/portable/": FAMILY,
+    "src/gpu/families/wide/": FAMILY,
     "cli/": PROGRAM,
     "cli/cases/": ("src/core/", "src/gpu/"),
     "cli/check/": PROGRAM,

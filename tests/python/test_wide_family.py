@@ -1,0 +1,60 @@
+"""The wide family, which takes backward at large head dims a piece at a time."""
+
+import pytest
+import torch
+
+import rapt
+import soak
+from caches import hopper_card  # noqa: F401
+from guarded import Call
+from samples import assert_same_bits, problem
+from targets import EMULATING, SLOW, compare
+
+CUTS = ("piece_tiles=1", "piece_tiles=2", "piece_tiles=5", "piece_tiles=40,section=30")
+
+
+@pytest.fixture
+def card(hopper_card):  # noqa: F811
+    return hopper_card
+
+
+def run(card, call, settings):
+    return call.run(card.device, "family=portable", f"family=wide,panels=3,{settings}")
+
+
+def test_mixes_of_options(card):
+    for seed in range(6 if EMULATING and not SLOW else 60):
+        mix = soak.make(card, "pieces", seed, longest=300 if EMULATING else 700)
+        mix.call.gradients.pop("d_bias", None)
+        compare(card.reference(mix.call), run(card, mix.call, CUTS[seed % len(CUTS)]))
+
+
+def test_the_bits_do_not_depend_on_the_pieces_or_on_what_the_workspace_held(card):
+    tensors = problem(200, 260, heads=2, kv_heads=1, dim=40)
+    whole, cut = (
+        run(card, Call(*tensors, causal=True, workspace_byte=byte), settings)
+        for byte, settings in ((0, "piece_tiles=12"), (255, "piece_tiles=2"))
+    )
+    for name in ("d_q", "d_k", "d_v"):
+        assert_same_bits(cut[name], whole[name])
+
+
+def plan_for(card, tokens, dim, heads=1):
+    x = torch.empty(1, tokens, heads, dim, dtype=torch.bfloat16, device=card.device)
+    lse = x.new_empty(x.shape[:-1], dtype=torch.float32)
+    return rapt.plan_backward(x, x, x, x, x, lse=lse)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dim", "family"), [(512, 512, "wide"), (512, 264, "wide"), (16, 512, "portable")]
+)
+def test_it_is_chosen_for_wide_heads_that_fill_its_tiles(card, tokens, dim, family):
+    assert plan_for(card, tokens, dim).kernels[0].startswith(family)
+
+
+@pytest.mark.parametrize(("tokens", "heads"), [(4096, 16), (65536, 1)])
+def test_the_workspace_does_not_grow_with_the_scores(card, tokens, heads):
+    plan = plan_for(card, tokens, 512, heads)
+    assert plan.kernels[0].startswith("wide")
+    scores, sums_of_dq, sums_of_dk_and_dv = 128 << 20, 16 << 20, tokens * 2 * 512 * 4
+    assert plan.workspace_size <= scores + sums_of_dq + sums_of_dk_and_dv
