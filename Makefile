@@ -166,7 +166,7 @@ test-python: extension ## Run pytest, but for the tests that need a GPU
 emulator_log = $(CURDIR)/build/emulator/kernels-run
 emulated_tests = $(foreach name,amd contract_* features mixes accuracy serving serving_append \
                    serving_drafts serving_prefix serving_sparse serving_store serving_token_descales invariant \
-                   workspace tangent_passes key_indices lists_family latent_family \
+                   workspace tangent_passes key_indices lists_family latent_family wide_family \
                    fp8_rows,tests/python/test_$(name).py) \
                  tests/python/test_function_language.py::test_a_read_out_of_bounds_is_clamped_and_reported
 blackwell_tests = $(foreach name,contract_values contract_memory features fp8_tails mixes serving \
@@ -222,4 +222,5 @@ test-engines: extension build/tools/engines ## Run vLLM and SGLang on Rapt, on t
 test-gpu: extension ## Run the tests that need a GPU
 	@build/rapt info | grep -Eq '^(cuda|hip):0' || { $(subst exit 1,exit 0,$(call skip,no GPU)); }; \
 	build/rapt check && build/rapt check --kernels family=portable && build/rapt check tests/lists.tsv && \
-	{ ! build/rapt info | grep -q hopper || build/rapt check tests/hopper.tsv; } && $(pytest) -m gpu
+	{ ! build/rapt info | grep -q hopper || build/rapt check tests/hopper.tsv tests/wide.tsv; } && \
+	$(pytest) -m gpu

@@ -34,6 +34,7 @@ RARE_CASES = (
     "--indices 4 --key-block 64",
     "--passes fwd --splits 4 --kernels family=portable",
     "--passes fwd --tangents",
+    "--passes bwd --dim 512 --kernels family=wide",
 )
 FUNCTIONS = "--score-mod score*t[h] --mask-mod kv_idx<=q_idx --captured t:fp32:8:grad"
 # No plan has this kernel.

@@ -44,7 +44,7 @@ TEST(sizes_out_of_range_are_named) {
 
 TEST(tensors_are_checked) {
     REFUSED(p.v.data = NULL, "v.data is null");
-    REFUSED(p.k.type = RAPT_F16, "k.type is fp16, but here it must be bf16, e4m3 or e4m3fnuz");
+    REFUSED(p.k.type = RAPT_F16, "k.type is fp16, but here it must be bf16, e4m3, e4m3fnuz");
     REFUSED(p.q.type = 99, "q.type is unknown (99)");
     REFUSED(p.out.data = (char *)words + 1, "not aligned to its 2-byte elements");
     REFUSED(p.out.stride[1] = 0, "out.stride[1] is 0 on an axis of 16 entries");
@@ -391,7 +391,7 @@ TEST(wrong_settings_and_dims_cost_no_compilation) {
     setenv("RAPT_KERNELS", "no_such_thing=1", 1);
     assert_fails(plan_and_run(&p, RAPT_FORWARD), RAPT_INVALID_ARGUMENT, "has no such setting");
     p.kernels = "family=avx2";
-    assert_fails(plan_and_run(&p, RAPT_FORWARD), RAPT_INVALID_ARGUMENT, "decode, hopper, portable");
+    assert_fails(plan_and_run(&p, RAPT_FORWARD), RAPT_INVALID_ARGUMENT, "decode, hopper, wide");
     p.kernels = "family=hopper";
     assert_fails(plan_and_run(&p, RAPT_FORWARD), RAPT_UNSUPPORTED, "cannot run this on sm_80");
     p.dim_v = RAPT_MAX_GPU_DIM + 1;

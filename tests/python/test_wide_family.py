@@ -5,7 +5,6 @@ import torch
 
 import rapt
 import soak
-from caches import hopper_card  # noqa: F401
 from guarded import Call
 from samples import assert_same_bits, problem
 from targets import EMULATING, SLOW, compare
@@ -14,7 +13,7 @@ CUTS = ("piece_tiles=1", "piece_tiles=2", "piece_tiles=5", "piece_tiles=40,secti
 
 
 @pytest.fixture
-def card(hopper_card):  # noqa: F811
+def card(hopper_card):
     return hopper_card
 
 

@@ -245,6 +245,7 @@ static rapt_status run(const rapt_choice *choice, const rapt_problem *p, void *w
 
 const rapt_family rapt_wide_family = {.name = "wide",
                                       .optional = true,
+                                      .few_variants = true,
                                       .takes = takes,
                                       .refusal = refusal,
                                       .defers = defers,
