@@ -9,7 +9,7 @@ from guarded import Call
 from samples import assert_same_bits, problem
 from targets import EMULATING, SLOW, compare
 
-CUTS = ("piece_tiles=1", "piece_tiles=2", "piece_tiles=5", "piece_tiles=40,section=30")
+CUTS = ("piece_tiles=1", "piece_tiles=2", "piece_tiles=5", "piece_tiles=40")
 
 
 @pytest.fixture
@@ -38,17 +38,24 @@ def test_the_bits_do_not_depend_on_the_pieces_or_on_what_the_workspace_held(card
         assert_same_bits(cut[name], whole[name])
 
 
-def plan_for(card, tokens, dim, heads=1):
+def plan_for(card, tokens, dim, heads=1, **options):
     x = torch.empty(1, tokens, heads, dim, dtype=torch.bfloat16, device=card.device)
     lse = x.new_empty(x.shape[:-1], dtype=torch.float32)
-    return rapt.plan_backward(x, x, x, x, x, lse=lse)
+    return rapt.plan_backward(x, x, x, x, x, lse=lse, **options)
 
 
 @pytest.mark.parametrize(
-    ("tokens", "dim", "family"), [(512, 512, "wide"), (512, 264, "wide"), (16, 512, "portable")]
+    ("tokens", "dim", "window", "family"),
+    [
+        (512, 512, None, "wide"),
+        (512, 264, None, "wide"),
+        (16, 512, None, "portable"),
+        (8192, 512, (1024, 0), "wide"),
+        (8192, 512, (128, 0), "portable"),
+    ],
 )
-def test_it_is_chosen_for_wide_heads_that_fill_its_tiles(card, tokens, dim, family):
-    assert plan_for(card, tokens, dim).kernels[0].startswith(family)
+def test_it_is_chosen_for_wide_heads_that_fill_its_tiles(card, tokens, dim, window, family):
+    assert plan_for(card, tokens, dim, window=window).kernels[0].startswith(family)
 
 
 @pytest.mark.parametrize(("tokens", "heads"), [(4096, 16), (65536, 1)])

@@ -13,7 +13,7 @@ enum { KEPT_TILE_BYTES = WIDE_PLANES * WIDE_TILE * WIDE_TILE * 2, USUAL_TILES = 
 typedef struct config {
     int tiles;         /* of P and dS that the workspace holds */
     int rows, columns; /* of a piece of a unit that has more */
-    int width, section;
+    int width;
     size_t counters, deltas, kept, sums[WIDE_GRADIENTS]; /* in the workspace */
 } config;
 _Static_assert(sizeof(config) <= sizeof((rapt_choice){0}.config), "the choice holds the config");
@@ -38,12 +38,15 @@ static int tiles_of(int64_t tokens) {
     return rapt_ceil_div((int)tokens, WIDE_TILE);
 }
 
-/* The portable kernels have smaller tiles, and win if ours would be mostly padding. */
+/* The portable kernels win if our tiles would be mostly padding, or our pieces mostly hidden. */
 static bool defers(const rapt_target *target, const rapt_problem *p, rapt_pass pass) {
+    enum { HOPPER_DIM = 256, NARROW_BAND = 256, LONG_SEQUENCE = 4096 };
     (void)target, (void)pass;
-    double padded = (double)tiles_of(p->len_q) * tiles_of(p->len_k) * WIDE_TILE * WIDE_TILE;
-    return (p->dim_qk <= 256 && p->dim_v <= 256) ||
-           4.0 * (double)p->len_q * (double)p->len_k < padded;
+    if (p->dim_qk <= HOPPER_DIM && p->dim_v <= HOPPER_DIM) return true;
+    bool narrow =
+        p->window_left + p->window_right < NARROW_BAND || (p->chunk && p->chunk <= NARROW_BAND);
+    int64_t padded = (int64_t)tiles_of(p->len_q) * tiles_of(p->len_k) * WIDE_TILE * WIDE_TILE;
+    return 4 * p->len_q * p->len_k < padded || (narrow && p->len_k > LONG_SEQUENCE);
 }
 
 static wide_piece whole_of(const rapt_problem *p) {
@@ -119,8 +122,6 @@ static rapt_status choose(const rapt_problem *p, rapt_settings *settings, rapt_c
     int panels = 3 * all_parts(p, 3 * WIDE_STEP) < 4 * all_parts(p, 4 * WIDE_STEP) ? 3 : 4;
     c->width = WIDE_STEP * rapt_ranged_setting(settings, "panels", panels, 2, 4, &status);
     c->tiles = rapt_ranged_setting(settings, "piece_tiles", USUAL_TILES, 1, 1 << 16, &status);
-    c->section = rapt_ranged_setting(settings, "section", 400, 1, 1 << 16, &status);
-    bool turns = rapt_ranged_setting(settings, "turns", 1, 0, 1, &status);
     RAPT_TRY(status);
     reserve(p, c, &choice->workspace);
 
@@ -133,7 +134,6 @@ static rapt_status choose(const rapt_problem *p, rapt_settings *settings, rapt_c
     v = &choice->variants[SCORES];
     rapt_start_specific(v, "gpu/families/wide/device/scores.cu", "wide_scores", WIDE_THREADS);
     rapt_define_scores(v, p, offsetof(wide_scores_arguments, p));
-    rapt_define_option(v, "TURNS", "turns", turns);
     RAPT_TRY(
         define_stages(v, &choice->target, settings, "score_stages", WIDE_TILE, WIDE_STAGING_BYTES));
 
@@ -201,7 +201,6 @@ static rapt_status run_piece(const rapt_choice *choice, wide_piece piece, wide_s
     s->work.piece = m->work.piece = piece;
     s->work.schedule.tickets = piece.units * piece.rows * piece.columns;
     m->work.schedule.tickets = piece.units * unit_products;
-    m->section_units = rapt_max(c->section / unit_products, 1);
     rapt_launch scores = {rapt_min(processors, s->work.schedule.tickets), 0, true, s, sizeof *s};
     rapt_launch products = {rapt_min(processors, m->work.schedule.tickets), 0, true, m, sizeof *m};
     RAPT_TRY(rapt_gpu_launch(choice->kernels[SCORES], &scores, stream));

@@ -73,7 +73,6 @@ typedef struct wide_products_arguments {
     wide_mapped factors[WIDE_GRADIENTS], kept; /* k, q and d_out; P and dS */
     wide_work work;
     int parts[WIDE_GRADIENTS]; /* that a gradient's dims are cut into; 0 if it is not wanted */
-    int section_units;         /* whose tiles are handed out together */
     /* What earlier pieces of a unit have summed, in fp32: dQ of this piece's rows, and dK and dV of
      * all columns. */
     float *sums[WIDE_GRADIENTS];

@@ -16,18 +16,15 @@ typedef struct product {
     bool exists;
 } product;
 
-/* In a section, the lines that a causal mask leaves longest go first. The parts of a line go
- * together, so that L2 serves all but one of them. */
+/* In a unit, the lines that a causal mask leaves longest go first. The parts of a line go together,
+ * so that L2 serves all but one of them. */
 RAPT_INLINE product product_of(const wide_products_arguments *a, uint32_t ticket) {
     const wide_piece *piece = &a->work.piece;
     uint32_t parts = a->parts[WIDE_D_Q] + a->parts[WIDE_D_K] + a->parts[WIDE_D_V];
-    uint32_t ranks = rapt_max(piece->rows, piece->columns), index = ticket / parts;
-    uint32_t first = index / (ranks * a->section_units) * a->section_units;
-    uint32_t units = rapt_min(a->section_units, piece->units - first);
-    index -= first * ranks;
-    product made = {(int)(first + index % units), WIDE_D_Q, (int)(ticket % parts)};
+    uint32_t ranks = rapt_max(piece->rows, piece->columns);
+    int rank = ticket / parts % ranks;
+    product made = {(int)(ticket / parts / ranks), WIDE_D_Q, (int)(ticket % parts)};
     while (made.part >= a->parts[made.gradient]) made.part -= a->parts[made.gradient++];
-    int rank = index / units;
     bool by_query = made.gradient == WIDE_D_Q;
     made.line = by_query ? piece->first_row + piece->rows - 1 - rank : piece->first_column + rank;
     made.exists = rank < (by_query ? piece->rows : piece->columns);

@@ -2,8 +2,7 @@
  * shared memory and barriers. After the stages, each consumer warp has staging for its 16 rows.
  *
  * Tiles are short, so one producer warp finds them while another loads. The stages bring q and k,
- * 64 dims at a time, and then d_out and v. With TURNS the consumers take turns at the exponentials,
- * so that one's run under the other's products. */
+ * 64 dims at a time, and then d_out and v. */
 #define DIM WIDE_TILE
 #include "gpu/families/wide/device/pipeline.h"
 #include "gpu/persistent/device/scoring.h"
@@ -138,10 +137,7 @@ RAPT_INLINE void take_tile(const wide_scores_arguments *a, const tile_record *t,
     /* 1. Make P, and then leave in `s` what multiplies dP less delta. */
     float s[SUMS] = {}, derivatives[SUMS];
     multiply(s, BOTH_ALONG, consumer, steps_of(p->dim_qk), ring);
-    if (TURNS) rapt_take_turn(consumer);
     RAPT_EACH (half, 2) weigh_row(s, derivatives, p, t, rows[half], half);
-    rapt_pin(s, SUMS);
-    if (TURNS) rapt_pass_turn(consumer, WIDE_CONSUMERS);
     keep(s, &a->kept, t->entry + WIDE_P, warp);
     RAPT_EACH (i, RAPT_DEFINES_DERIVATIVE ? SUMS : 0)
         s[i] = rapt_chained(s[i], s[i], derivatives[i]);
@@ -159,13 +155,9 @@ RAPT_INLINE void take_tile(const wide_scores_arguments *a, const tile_record *t,
 }
 
 RAPT_INLINE void consume(const wide_scores_arguments *a, int warp) {
-    int consumer = warp / 4;
     rapt_ring ring = {0, 0};
-    if (TURNS && consumer == WIDE_CONSUMERS - 1) rapt_pass_turn(consumer, WIDE_CONSUMERS);
     for (int tile = 0; await_record(tile); free_record(tile++))
         take_tile(a, record_of(tile), warp, &ring);
-    /* The turn that was passed last must be taken. */
-    if (TURNS && consumer == 0) rapt_take_turn(consumer);
     reclaim_staging();
 }
 
