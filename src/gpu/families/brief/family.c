@@ -27,14 +27,14 @@ static rapt_features takes(const rapt_target *target, rapt_pass pass) {
 }
 
 /* Whether the kernels can move its rows. They keep strides in 32 bits. */
-static bool is_movable(const rapt_problem *p, const rapt_tensor *t, int64_t dim) {
-    return t->type == p->q.type && rapt_is_wide(t, (int)dim) &&
+static bool is_movable(const rapt_tensor *t, int64_t dim) {
+    return rapt_type_size(t->type) == 2 && rapt_is_wide(t, (int)dim) &&
            (uint64_t)(t->stride[0] | t->stride[1] | t->stride[2]) <= INT32_MAX;
 }
 
 static const char *narrow_tensor(const rapt_problem *p) {
 #define WIDE(tensor, dim)                                                                          \
-    if (p->tensor.type && !is_movable(p, &p->tensor, p->dim))                                      \
+    if (p->tensor.type && (p->tensor.type != p->q.type || !is_movable(&p->tensor, p->dim)))        \
         return #tensor " needs q's type, contiguous rows that start and end on 16 bytes, and "     \
                        "strides from 0 to 2^31";
     WIDE(q, dim_qk)
@@ -99,7 +99,10 @@ static bool defers(const rapt_target *target, const rapt_problem *p, rapt_pass p
         return s.key_tiles > 1 || p->len_q > 64 || p->len_k > 64;
     /* Hopper's kernels are as fast on large tiles that are nearly full, unless they load a bias. */
     if (s.key_tiles == 1) return s.key_blocks * s.dim >= 448 && p->len_q > 64 && !p->bias.type;
-    return s.dim > 64 || s.keeps_keys || !rapt_brief_is_shared(p, &p->bias);
+    if (s.dim > 64 || s.keeps_keys || !rapt_brief_is_shared(p, &p->bias)) return true;
+    if (pass == RAPT_BACKWARD) return s.key_blocks < 3;
+    /* Their forward pass is several times slower with a mask, or a bias that TMA cannot load. */
+    return is_movable(&p->bias, p->len_k) && !p->mask.type && (s.dim > 32 || p->len_k > 384);
 }
 
 /* The walk that ends soonest on `slots` blocks at a time, if each takes `start` steps to begin. */
@@ -231,7 +234,7 @@ static rapt_status finish(const rapt_choice *choice, rapt_brief_finish_arguments
 static rapt_status finish_gradients(const rapt_choice *choice, const rapt_brief_arguments *a,
                                     void *stream) {
     const rapt_problem *p = &a->problem;
-    rapt_brief_sums d_bias = a->d_bias;
+    rapt_brief_sums d_bias = a->sums.d_bias;
     if (!p->d_bias.stride[RAPT_HEAD_AXIS]) {
         d_bias.parts *= d_bias.heads;
         d_bias.heads = 1;
@@ -239,9 +242,9 @@ static rapt_status finish_gradients(const rapt_choice *choice, const rapt_brief_
     int queries = (int)p->len_q, keys = (int)p->len_k;
     const rapt_brief_finish_arguments all[] = {
         {d_bias, p->d_bias, queries, keys, .scale = 1.0f},
-        {a->d_k, p->d_k, keys, (int)p->dim_qk, .scale = p->scale},
-        {a->d_v, p->d_v, keys, (int)p->dim_v, .scale = 1.0f},
-        {a->d_q, p->d_q, queries, (int)p->dim_qk, .scale = p->scale},
+        {a->sums.d_k, p->d_k, keys, (int)p->dim_qk, .scale = p->scale},
+        {a->sums.d_v, p->d_v, keys, (int)p->dim_v, .scale = 1.0f},
+        {a->sums.d_q, p->d_q, queries, (int)p->dim_qk, .scale = p->scale},
     };
     for (int i = 0; i < GRADIENTS; i++) RAPT_TRY(finish(choice, all[i], stream));
     return RAPT_OK;
@@ -252,24 +255,44 @@ static void place_sums(const config *c, char *workspace, rapt_brief_arguments *a
     const rapt_brief_shape *s = &c->shape;
     int shares = rapt_ceil_div(a->walk_end, a->walk);
     bool cut = s->keeps_keys && shares > 1;
-    a->d_q = sums_of(1, p->batch, p->heads_q, p->len_q, s->dim);
-    a->d_k = a->d_v = sums_of(shares, p->batch, p->heads_kv, p->len_k, s->dim);
-    a->d_bias = sums_of(shares, 1, p->heads_q, p->len_q, p->len_k);
-    if (s->key_tiles > 1 && p->d_q.type) a->d_q.data = (float *)(workspace + c->sums[D_Q]);
-    if (cut && p->d_k.type) a->d_k.data = (float *)(workspace + c->sums[D_K]);
-    if (cut && p->d_v.type) a->d_v.data = (float *)(workspace + c->sums[D_V]);
+    a->sums.d_q = sums_of(1, p->batch, p->heads_q, p->len_q, s->dim);
+    a->sums.d_k = a->sums.d_v = sums_of(shares, p->batch, p->heads_kv, p->len_k, s->dim);
+    a->sums.d_bias = sums_of(shares, 1, p->heads_q, p->len_q, p->len_k);
+    if (s->key_tiles > 1 && p->d_q.type) a->sums.d_q.data = (float *)(workspace + c->sums[D_Q]);
+    if (cut && p->d_k.type) a->sums.d_k.data = (float *)(workspace + c->sums[D_K]);
+    if (cut && p->d_v.type) a->sums.d_v.data = (float *)(workspace + c->sums[D_V]);
     if (s->bias_gradient == RAPT_BRIEF_SUMS_D_BIAS)
-        a->d_bias.data = (float *)(workspace + c->sums[D_BIAS]);
+        a->sums.d_bias.data = (float *)(workspace + c->sums[D_BIAS]);
+}
+
+static rapt_brief_rows rows_of(const rapt_tensor *t, int64_t length, int64_t dim) {
+    if (!t->type || !is_movable(t, dim)) return (rapt_brief_rows){0};
+    return (rapt_brief_rows){t->data,
+                             2 * (uint32_t)t->stride[RAPT_BATCH_AXIS],
+                             2 * (uint32_t)t->stride[RAPT_TOKEN_AXIS],
+                             2 * (uint32_t)t->stride[RAPT_HEAD_AXIS],
+                             (int)length,
+                             (int)dim};
 }
 
 static rapt_status run(const rapt_choice *choice, const rapt_problem *p, void *workspace,
                        void *stream) {
     const config *c = (const config *)choice->config;
-    rapt_brief_arguments a = {.problem = *p};
+    rapt_brief_arguments a = {.problem = *p,
+                              .q = rows_of(&p->q, p->len_q, p->dim_qk),
+                              .k = rows_of(&p->k, p->len_k, p->dim_qk),
+                              .v = rows_of(&p->v, p->len_k, p->dim_v),
+                              .out = rows_of(&p->out, p->len_q, p->dim_v),
+                              .d_out = rows_of(&p->d_out, p->len_q, p->dim_v),
+                              .d_q = rows_of(&p->d_q, p->len_q, p->dim_qk),
+                              .d_k = rows_of(&p->d_k, p->len_k, p->dim_qk),
+                              .d_v = rows_of(&p->d_v, p->len_k, p->dim_v),
+                              .bias = rows_of(&p->bias, p->len_q, p->len_k)};
     rapt_launch launch = {lay_out(choice, p, &a), 0, false, &a, sizeof a};
     if (!c->shape.backward) return rapt_gpu_launch(choice->kernels[MAIN], &launch, stream);
     place_sums(c, workspace, &a);
-    if (a.d_q.data) RAPT_TRY(rapt_gpu_zero(p->device, a.d_q.data, bytes_of(a.d_q), stream));
+    if (a.sums.d_q.data)
+        RAPT_TRY(rapt_gpu_zero(p->device, a.sums.d_q.data, bytes_of(a.sums.d_q), stream));
     RAPT_TRY(rapt_gpu_launch(choice->kernels[MAIN], &launch, stream));
     return finish_gradients(choice, &a, stream);
 }

@@ -52,7 +52,7 @@ static void derive(const rapt_target *target, const rapt_problem *p, rapt_brief_
 static int registers(const rapt_target *target, const rapt_problem *p, const rapt_brief_shape *s) {
     rapt_features has = rapt_features_of(p);
     int scores = 8 * s->key_blocks, rows = s->dim / 2;
-    int count = 56 + (rapt_needs_more_registers(target) ? 16 : 0) +
+    int count = (s->backward ? 56 : 52) + (rapt_needs_more_registers(target) ? 16 : 0) +
                 (p->score_mod               ? 24
                  : has & RAPT_HOOK_FEATURES ? 8
                                             : 0) +

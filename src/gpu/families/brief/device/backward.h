@@ -45,23 +45,18 @@ RAPT_INLINE corner corner_of(const rapt_brief_arguments *a, const task *t, int b
 
 /* Returns the statistics of the warp's row that has the lane's number. Nothing may look at them
  * until their step begins, or it would wait for them. */
-RAPT_INLINE rapt_row_stats load_queries(const rapt_problem *p, corner at, int stage) {
+RAPT_INLINE rapt_row_stats load_queries(const rapt_brief_arguments *a, corner at, int stage) {
     int first = at.query - 16 * own_warp();
-    load_tile(query_tile(stage, 0), TILE_QUERIES,
-              region_of(&p->q, at.batch, at.head, first, p->len_q, p->dim_qk));
-    load_tile(query_tile(stage, 1), TILE_QUERIES,
-              region_of(&p->d_out, at.batch, at.head, first, p->len_q, p->dim_v));
-    load_tile(query_tile(stage, 2), TILE_QUERIES,
-              region_of(&p->out, at.batch, at.head, first, p->len_q, p->dim_v));
-    int query = rapt_min(at.query + rapt_lane() % 16, (int)p->len_q - 1);
-    return rapt_stored_row(p, at.batch, query, at.head);
+    load_tile(query_tile(stage, 0), TILE_QUERIES, region_of(&a->q, at.batch, at.head, first));
+    load_tile(query_tile(stage, 1), TILE_QUERIES, region_of(&a->d_out, at.batch, at.head, first));
+    load_tile(query_tile(stage, 2), TILE_QUERIES, region_of(&a->out, at.batch, at.head, first));
+    int query = rapt_min(at.query + rapt_lane() % 16, a->q.length - 1);
+    return rapt_stored_row(&a->problem, at.batch, query, at.head);
 }
 
-RAPT_INLINE void load_keys(const rapt_problem *p, const task *t, int batch) {
-    load_tile(key_tile(batch & 1, 0), TILE_KEYS,
-              region_of(&p->k, batch, t->head, t->key, p->len_k, p->dim_qk));
-    load_tile(key_tile(batch & 1, 1), TILE_KEYS,
-              region_of(&p->v, batch, t->head, t->key, p->len_k, p->dim_v));
+RAPT_INLINE void load_keys(const rapt_brief_arguments *a, const task *t, int batch) {
+    load_tile(key_tile(batch & 1, 0), TILE_KEYS, region_of(&a->k, batch, t->head, t->key));
+    load_tile(key_tile(batch & 1, 1), TILE_KEYS, region_of(&a->v, batch, t->head, t->key));
 }
 
 /* `which` is 0 for dS and 1 for P, the weights of dK and of dV. */
@@ -104,12 +99,11 @@ RAPT_INLINE void write_d_q(const rapt_brief_arguments *a, corner at, rapt_sum *d
     const rapt_problem *p = &a->problem;
     if (!p->d_q.type || at.query >= p->len_q) return;
     if (KEY_TILES > 1) {
-        float *to = rapt_brief_sums_at(&a->d_q, 0, at.batch, at.head, at.query / 16, 0);
+        float *to = rapt_brief_sums_at(&a->sums.d_q, 0, at.batch, at.head, at.query / 16, 0);
         RAPT_EACH (j, DIM_BLOCKS) rapt_add_sum(to + 256 * j, &d_q[j]);
     } else {
         RAPT_EACH (r, RAPT_LANE_ROWS) scale_row(d_q, r, p->scale);
-        store_rows(region_of(&p->d_q, at.batch, at.head, at.query, p->len_q, p->dim_qk), d_q,
-                   through, 16 * own_warp());
+        store_rows(region_of(&a->d_q, at.batch, at.head, at.query), d_q, through, 16 * own_warp());
     }
 }
 
@@ -222,11 +216,11 @@ RAPT_INLINE void write_patches(const rapt_brief_arguments *a, const task *t, int
     const rapt_problem *p = &a->problem;
     RAPT_EACH (n, OWN_PATCHES) {
         patch own = own_patch(n);
-        const rapt_tensor *to = own.which ? &p->d_v : &p->d_k;
-        const rapt_brief_sums *parts = own.which ? &a->d_v : &a->d_k;
+        const rapt_brief_rows *to = own.which ? &a->d_v : &a->d_k;
+        const rapt_brief_sums *parts = own.which ? &a->sums.d_v : &a->sums.d_k;
         int key = t->key + 16 * own.block;
         rapt_sum *row = sums + n * DIM_BLOCKS;
-        if (lacks_patch(n) || !to->type || key >= p->len_k) continue;
+        if (lacks_patch(n) || !to->data || key >= p->len_k) continue;
         if (KEEPS_KEYS && parts->data) {
             RAPT_EACH (j, DIM_BLOCKS)
                 rapt_put_sum(rapt_brief_sums_at(parts, t->share, batch, t->head, key / 16, j),
@@ -234,8 +228,8 @@ RAPT_INLINE void write_patches(const rapt_brief_arguments *a, const task *t, int
             continue;
         }
         RAPT_EACH (r, RAPT_LANE_ROWS) scale_row(row, r, own.which ? 1.0f : p->scale);
-        store_rows(region_of(to, batch, t->head, key, p->len_k, own.which ? p->dim_v : p->dim_qk),
-                   row, key_tile(batch & 1, own.which), 16 * own.block);
+        store_rows(region_of(to, batch, t->head, key), row, key_tile(batch & 1, own.which),
+                   16 * own.block);
     }
 }
 
@@ -245,7 +239,7 @@ RAPT_INLINE void write_bias_sums(const rapt_brief_arguments *a, const task *t, r
         if (step >= t->steps.end || at.query >= a->problem.len_q) continue;
         RAPT_EACH (i, KEY_BLOCKS) {
             if (at.key + 16 * i >= a->problem.len_k) continue;
-            rapt_put_sum(rapt_brief_sums_at(&a->d_bias, t->share, 0, at.head, at.query / 16,
+            rapt_put_sum(rapt_brief_sums_at(&a->sums.d_bias, t->share, 0, at.head, at.query / 16,
                                             at.key / 16 + i),
                          &sums[step * KEY_BLOCKS + i]);
         }
@@ -259,8 +253,8 @@ RAPT_INLINE void backward(const rapt_brief_arguments *a) {
     const task t = find_task(a);
     const bool bias_moves = KEEPS_KEYS ? p->bias.stride[RAPT_TOKEN_AXIS] || a->group.value > 1
                                        : p->bias.stride[RAPT_BATCH_AXIS] != 0;
-    load_keys(p, &t, t.batch.begin);
-    rapt_row_stats coming = load_queries(p, corner_of(a, &t, t.batch.begin, t.steps.begin), 0);
+    load_keys(a, &t, t.batch.begin);
+    rapt_row_stats coming = load_queries(a, corner_of(a, &t, t.batch.begin, t.steps.begin), 0);
     int stage = 0;
     rapt_sum d_bias[STEPS * KEY_BLOCKS], patches[OWN_PATCHES * DIM_BLOCKS];
     clear_sums(d_bias, STEPS * KEY_BLOCKS);
@@ -276,13 +270,13 @@ RAPT_INLINE void backward(const rapt_brief_arguments *a) {
                 if (n && step >= t.steps.end) continue;
                 corner at = corner_of(a, &t, batch, step);
                 bool starts = KEEPS_KEYS ? step == t.steps.begin : batch == t.batch.begin;
-                if (BIAS_TYPE && (starts || bias_moves)) keep_bias(p, at);
+                if (BIAS_TYPE && (starts || bias_moves)) keep_bias(a, at);
                 await_tiles();
                 const rapt_row_stats loaded = coming;
                 bool last = step + 1 == t.steps.end;
                 if (batch + last < t.batch.end) {
-                    if (!KEEPS_KEYS && last) load_keys(p, &t, batch + 1);
-                    coming = load_queries(p, corner_of(a, &t, batch + last, last ? 0 : step + 1),
+                    if (!KEEPS_KEYS && last) load_keys(a, &t, batch + 1);
+                    coming = load_queries(a, corner_of(a, &t, batch + last, last ? 0 : step + 1),
                                           stage ^ 1);
                 }
                 differentiate(a, at, stage, loaded, d_bias + n * KEY_BLOCKS);

@@ -97,8 +97,9 @@ RAPT_INLINE bool weigh_quickly(softmax *rows, bool first, const rapt_sum *s,
 }
 
 /* Of the four lanes that share two rows, the even ones finish the first and the odd the second. */
-RAPT_INLINE void write_results(const rapt_problem *p, corner at, const softmax *rows, rapt_sum *out,
-                               rapt_tile through) {
+RAPT_INLINE void write_results(const rapt_brief_arguments *a, corner at, const softmax *rows,
+                               rapt_sum *out, rapt_tile through) {
+    const rapt_problem *p = &a->problem;
     float sink = -RAPT_INFINITY;
     if (SINKS) sink = rapt_head_value(&p->sinks, at.batch, at.head, sink);
     int odd = rapt_lane() % 2, query = at.query + rapt_row(odd);
@@ -110,8 +111,7 @@ RAPT_INLINE void write_results(const rapt_problem *p, corner at, const softmax *
         scale_row(out, r, rapt_shuffle_float(row.gain, rapt_lane() - odd + r));
     if (rapt_lane() % 4 < 2 && query < p->len_q)
         rapt_save_row(p, at.batch, query, at.head, row.stats);
-    store_rows(region_of(&p->out, at.batch, at.head, at.query, p->len_q, p->dim_v), out, through,
-               16 * own_warp());
+    store_rows(region_of(&a->out, at.batch, at.head, at.query), out, through, 16 * own_warp());
 }
 
 RAPT_INLINE int batch_at(walk w, int stop) {
@@ -122,18 +122,15 @@ RAPT_INLINE int query_at(walk w, int stop) {
     return TILE_QUERIES * (KEEPS_KEYS ? stop : w.fixed);
 }
 
-RAPT_INLINE void load_queries(const rapt_problem *p, walk w, int stop) {
+RAPT_INLINE void load_queries(const rapt_brief_arguments *a, walk w, int stop) {
     load_tile(query_tile(stop & 1, 0), TILE_QUERIES,
-              region_of(&p->q, batch_at(w, stop), w.head, query_at(w, stop), p->len_q, p->dim_qk));
+              region_of(&a->q, batch_at(w, stop), w.head, query_at(w, stop)));
 }
 
 RAPT_INLINE void load_keys(const rapt_brief_arguments *a, walk w, int stop, int tile, int stage) {
-    const rapt_problem *p = &a->problem;
     int batch = batch_at(w, stop), head = rapt_quotient(w.head, a->group), key = tile * TILE_KEYS;
-    load_tile(key_tile(stage, 0), TILE_KEYS,
-              region_of(&p->k, batch, head, key, p->len_k, p->dim_qk));
-    load_tile(key_tile(stage, 1), TILE_KEYS,
-              region_of(&p->v, batch, head, key, p->len_k, p->dim_v));
+    load_tile(key_tile(stage, 0), TILE_KEYS, region_of(&a->k, batch, head, key));
+    load_tile(key_tile(stage, 1), TILE_KEYS, region_of(&a->v, batch, head, key));
 }
 
 RAPT_INLINE void forward(const rapt_brief_arguments *a) {
@@ -142,7 +139,7 @@ RAPT_INLINE void forward(const rapt_brief_arguments *a) {
     const walk w = find_walk(a);
     const int key_tiles = KEY_TILES == 1 ? 1 : a->key_tiles.value;
     const bool bias_moves = p->bias.stride[KEEPS_KEYS ? RAPT_TOKEN_AXIS : RAPT_BATCH_AXIS] != 0;
-    load_queries(p, w, w.begin);
+    load_queries(a, w, w.begin);
     load_keys(a, w, w.begin, 0, 0);
     int stage = 0;
     sight seen = sight_of(p, query_at(w, w.begin) + 16 * own_warp());
@@ -153,7 +150,7 @@ RAPT_INLINE void forward(const rapt_brief_arguments *a) {
         if (KEEPS_KEYS) seen = sight_of(p, at.query);
         if (BIAS_TYPE && (stop == w.begin || bias_moves)) {
             RAPT_NO_UNROLL
-            for (; at.step < key_tiles; at.step++, at.key += TILE_KEYS) keep_bias(p, at);
+            for (; at.step < key_tiles; at.step++, at.key += TILE_KEYS) keep_bias(a, at);
         }
         softmax rows = {{-RAPT_INFINITY, -RAPT_INFINITY}, {0.0f, 0.0f}};
         rapt_sum out[DIM_BLOCKS];
@@ -167,7 +164,7 @@ RAPT_INLINE void forward(const rapt_brief_arguments *a) {
             rapt_operand q[DIM_BLOCKS], weights[KEY_BLOCKS];
             start_products(s, q, query_tile(stop & 1, 0), key_tile(stage, 0));
             bool last = at.step + 1 == key_tiles;
-            if (last && stop + 1 < w.end) load_queries(p, w, stop + 1);
+            if (last && stop + 1 < w.end) load_queries(a, w, stop + 1);
             if (!KEEPS_KEYS && stop + last < w.end)
                 load_keys(a, w, stop + last, last ? 0 : at.step + 1, stage ^ 1);
             await_products(s);
@@ -185,7 +182,7 @@ RAPT_INLINE void forward(const rapt_brief_arguments *a) {
             RAPT_EACH (i, KEY_BLOCKS / AT_ONCE) add_rows(out, weights + i, key_tile(stage, 1), i);
             stage ^= 1;
         }
-        write_results(p, at, &rows, out, query_tile(stop & 1, 0));
+        write_results(a, at, &rows, out, query_tile(stop & 1, 0));
     }
 }
 

@@ -18,8 +18,7 @@ RAPT_INLINE void await_tiles(void) {
     rapt_barrier();
 }
 
-/* A warp's 16 rows leave in whole lines, through those from `row` of a tile that it is done with.
- */
+/* A warp's 16 rows leave in whole lines, through rows of a tile that it is done with. */
 RAPT_INLINE void store_rows(region to, const rapt_sum *sums, rapt_tile through, int row) {
     rapt_warp_barrier();
     RAPT_EACH (j, DIM_BLOCKS) store_block(TYPE, through, row, 16 * j, &sums[j]);
@@ -29,12 +28,12 @@ RAPT_INLINE void store_rows(region to, const rapt_sum *sums, rapt_tile through, 
     RAPT_EACH (pass, 16 / at_once) {
         int down = pass * at_once;
         RAPT_EACH (line, rapt_ceil_div(DIM, 64)) {
-            if (m.row >= to.count - down || m.column >= to.dim - 64 * line) continue;
+            if (!has_piece(to, m, down, 64 * line)) continue;
             int from =
                 rapt_tile_near(through, row + (down & ~7), 64 * line, m.row + (down & 7), m.column);
-            *(rapt_bytes16 *)(m.at + 128 * line) = *(const rapt_bytes16 *)rapt_shared(from);
+            *(rapt_bytes16 *)piece_at(to, m, down, 64 * line) =
+                *(const rapt_bytes16 *)rapt_shared(from);
         }
-        m.at += along(to.tensor, RAPT_TOKEN_AXIS, at_once);
     }
 }
 
@@ -48,24 +47,34 @@ RAPT_INLINE rapt_tile bias_tile(int step, int low) {
     return rapt_tile_of(map.bias + step * map.bias_step + low * map.score_tile, TILE_KEYS);
 }
 
-/* Copies the warp's own rows of the bias, which may have any strides and alignment. */
-RAPT_INLINE void keep_bias(const rapt_problem *p, corner at) {
-    int queries = (int)p->len_q - at.query;
-    rapt_warp_barrier();
+RAPT_INLINE void load_wide_bias(const rapt_brief_arguments *a, corner at) {
+    region from = region_of(&a->bias, at.batch, at.head, at.query);
+    int row = rapt_lane() / 2, column = rapt_lane() % 2 * 8;
+    mover m = mover_at(from, row, at.key + column);
+    RAPT_EACH (i, KEY_BLOCKS) {
+        rapt_copy_async(rapt_tile_near(bias_tile(at.step, 0), 16 * own_warp(), 16 * i, row, column),
+                        piece_at(from, m, 0, 16 * i), has_piece(from, m, 0, 16 * i));
+    }
+}
+
+RAPT_INLINE void load_any_bias(const rapt_problem *p, corner at) {
+    int size = rapt_type_size(BIAS_TYPE);
     RAPT_EACH (pass, rapt_ceil_div(TILE_KEYS, RAPT_LANES)) {
         int column = pass * RAPT_LANES + rapt_lane();
         if (column >= TILE_KEYS) continue;
-        int rows = at.key + column < p->len_k ? queries : 0;
-        int64_t offset = rapt_offset(&p->bias, at.batch, at.query, at.head, at.key + column);
+        int rows = at.key + column < p->len_k ? (int)p->len_q - at.query : 0;
+        const char *from =
+            (const char *)p->bias.data +
+            size * rapt_offset(&p->bias, at.batch, at.query, at.head, at.key + column);
         uint32_t bits[16];
         RAPT_EACH (row, 16) {
-            bits[row] = row >= rows             ? 0
-                        : BIAS_TYPE == RAPT_F32 ? ((const uint32_t *)p->bias.data)[offset]
-                                                : ((const uint16_t *)p->bias.data)[offset];
-            offset += p->bias.stride[RAPT_TOKEN_AXIS];
+            bits[row] = row >= rows ? 0
+                        : size == 4 ? *(const uint32_t *)from
+                                    : *(const uint16_t *)from;
+            from += size * p->bias.stride[RAPT_TOKEN_AXIS];
         }
         RAPT_EACH (row, 16) {
-            RAPT_EACH (low, rapt_type_size(BIAS_TYPE) / 2) {
+            RAPT_EACH (low, size / 2) {
                 int to = rapt_tile_near(bias_tile(at.step, low), 16 * own_warp() + (row & 8), 0,
                                         row & 7, column);
                 *(uint16_t *)rapt_shared(to) =
@@ -73,7 +82,16 @@ RAPT_INLINE void keep_bias(const rapt_problem *p, corner at) {
             }
         }
     }
+}
+
+/* Copies the warp's own rows of the bias. They are there after await_tiles. */
+RAPT_INLINE void keep_bias(const rapt_brief_arguments *a, corner at) {
     rapt_warp_barrier();
+    if (BIAS_TYPE != RAPT_F32 && a->bias.data) {
+        load_wide_bias(a, at);
+    } else {
+        load_any_bias(&a->problem, at);
+    }
 }
 
 RAPT_INLINE rapt_sum kept_bias(int step, int block) {

@@ -71,13 +71,25 @@ RAPT_INLINE float *rapt_brief_sums_at(const rapt_brief_sums *s, int part, int ba
     return s->data + ((matrix * s->rows + row) * s->columns + column) * 256;
 }
 
+/* A tensor whose rows move 16 bytes at a time. Its strides count bytes, and fit 32 bits so that a
+ * multiple takes one instruction. */
+typedef struct rapt_brief_rows {
+    char *data;
+    uint32_t batch, token, head;
+    int length, dim;
+} rapt_brief_rows;
+
 /* Blocks are numbered by head first, so that those which read one line of memory run together; then
  * by `fixed`, the coordinate that they do not walk; then by their share of the walk. */
 typedef struct rapt_brief_arguments {
     rapt_problem problem;
     rapt_divisor heads, fixed, group, query_tiles, key_tiles;
     int walk, walk_end;
-    rapt_brief_sums d_q, d_k, d_v, d_bias; /* with no data, the tensor is written directly */
+    rapt_brief_rows q, k, v, out, d_out, d_q, d_k, d_v;
+    rapt_brief_rows bias; /* with no data, it is read a number at a time */
+    struct {
+        rapt_brief_sums d_q, d_k, d_v, d_bias;
+    } sums; /* with no data, the tensor is written directly */
 } rapt_brief_arguments;
 
 #define RAPT_BRIEF_FINISH_WARPS 8

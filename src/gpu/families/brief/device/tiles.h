@@ -52,35 +52,43 @@ RAPT_INLINE walk find_walk(const rapt_brief_arguments *a) {
     return w;
 }
 
-/* A tensor's rows from `first` on, of which it has `count`, each with `dim` numbers. */
+/* One head of one batch entry of a tensor, from the row `first` on. */
 typedef struct region {
-    const rapt_tensor *tensor;
-    int batch, head, first, count, dim;
+    const rapt_brief_rows *of;
+    int batch, head, first;
 } region;
 
-RAPT_INLINE region region_of(const rapt_tensor *t, int batch, int head, int first, int64_t length,
-                             int64_t dim) {
-    region made = {t, batch, head, first, (int)length - first, (int)dim};
+RAPT_INLINE region region_of(const rapt_brief_rows *of, int batch, int head, int first) {
+    region made = {of, batch, head, first};
     return made;
 }
 
-/* A thread's first piece of a region. */
+/* A thread's first piece of a region, and how many of the rows from there on exist. */
 typedef struct mover {
-    int row, column;
+    int row, column, rows;
     char *at;
 } mover;
 
-/* In bytes. The host has seen to it that they fit 32 bits, so a multiple takes one instruction. */
-RAPT_INLINE uint64_t along(const rapt_tensor *t, int axis, int count) {
-    return (uint64_t)(2 * (uint32_t)t->stride[axis]) * (uint32_t)count;
+RAPT_INLINE mover mover_at(region in, int row, int column) {
+    const rapt_brief_rows *t = in.of;
+    mover m = {row, column, column < t->dim ? t->length - in.first - row : 0, t->data + 2 * column};
+    m.at += (uint64_t)t->head * (uint32_t)in.head;
+    m.at += (uint64_t)t->batch * (uint32_t)in.batch;
+    m.at += (uint64_t)t->token * (uint32_t)(in.first + row);
+    return m;
 }
 
-RAPT_INLINE mover mover_of(region of, uint32_t thread) {
-    mover m = {(int)(thread / ROW_LANES), (int)(thread % ROW_LANES * 8), (char *)of.tensor->data};
-    m.at += 2 * m.column + along(of.tensor, RAPT_HEAD_AXIS, of.head);
-    m.at += along(of.tensor, RAPT_BATCH_AXIS, of.batch);
-    m.at += along(of.tensor, RAPT_TOKEN_AXIS, of.first + m.row);
-    return m;
+RAPT_INLINE mover mover_of(region in, uint32_t thread) {
+    return mover_at(in, (int)(thread / ROW_LANES), (int)(thread % ROW_LANES * 8));
+}
+
+/* The piece `down` rows and `along` columns past the first, and whether it exists. */
+RAPT_INLINE char *piece_at(region in, mover m, int down, int along) {
+    return m.at + (uint64_t)in.of->token * (uint32_t)down + 2 * along;
+}
+
+RAPT_INLINE bool has_piece(region in, mover m, int down, int along) {
+    return down < m.rows && (!along || m.column < in.of->dim - along);
 }
 
 /* The whole block starts to copy a tile, with zeros beyond the region. */
@@ -88,16 +96,14 @@ RAPT_INLINE void load_tile(rapt_tile to, int rows, region from) {
     mover m = mover_of(from, (uint32_t)rapt_thread());
     int at_once = THREADS / ROW_LANES;
     RAPT_EACH (pass, rapt_ceil_div(rows, at_once)) {
-        int row = pass * at_once;
-        if (row + at_once > rows && row + m.row >= rows) continue;
+        int down = pass * at_once;
+        if (down + at_once > rows && down + m.row >= rows) continue;
         RAPT_EACH (line, rapt_ceil_div(DIM, 64)) {
-            int column = 64 * line;
-            if (column + 8 * ROW_LANES > DIM && column + m.column >= DIM) continue;
-            rapt_copy_async(rapt_tile_near(to, row & ~7, column, m.row + (row & 7), m.column),
-                            m.at + 2 * column,
-                            m.row < from.count - row && m.column < from.dim - column);
+            int along = 64 * line;
+            if (along + 8 * ROW_LANES > DIM && along + m.column >= DIM) continue;
+            rapt_copy_async(rapt_tile_near(to, down & ~7, along, m.row + (down & 7), m.column),
+                            piece_at(from, m, down, along), has_piece(from, m, down, along));
         }
-        m.at += along(from.tensor, RAPT_TOKEN_AXIS, at_once);
     }
 }
 
