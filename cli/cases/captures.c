@@ -1,6 +1,7 @@
 #include "cases/captures.h"
 
 #include "cases/support.h"
+#include "rules/number.h"
 
 #include <ctype.h>
 #include <math.h>
@@ -121,8 +122,7 @@ int64_t captured_elements(const rapt_captured *t) {
 }
 
 int64_t captured_bytes(const rapt_captured *t) {
-    int size = t->type == RAPT_I64 ? 8 : t->type == RAPT_I32 ? 4 : formats[t->type].bytes;
-    return captured_elements(t) * size;
+    return captured_elements(t) * rapt_type_size(t->type);
 }
 
 double captured_value(const attention_case *c, int tensor, int64_t element) {

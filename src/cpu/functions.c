@@ -4,7 +4,7 @@
 #include "cpu/passes.h"
 #include "cpu/strips.h"
 #include "cpu/tile.h"
-#include "rules/lists.h"
+#include "rules/visible.h"
 
 #include <stdatomic.h>
 #include <string.h>
@@ -66,18 +66,6 @@ typedef struct search {
     rapt_point at;
 } search;
 
-static bool is_visible(const rapt_worker *w, int lane, int column) {
-    const rapt_problem *p = w->problem;
-    const rapt_block *block = w->block;
-    int token = rapt_block_token(block, lane);
-    rapt_interval drafts = rapt_draft_columns(p, block->queries.length, block->keys.length);
-    return column >= block->lanes.begin[lane] && column < block->lanes.end[lane] &&
-           rapt_masks_keep(p, block->batch, block->lanes.head[lane], token,
-                           block->keys.start + column) &&
-           rapt_draft_keeps(p, drafts, block->batch, token, column) &&
-           rapt_is_listed(p, block->batch, token, block->lanes.head[lane], column);
-}
-
 /* Halves the columns until the bounds clear them, or they are few enough to try. */
 static void search_columns(const rapt_worker *w, rapt_interval columns, search *result) {
     rapt_block *block = w->block;
@@ -98,11 +86,13 @@ static void search_columns(const rapt_worker *w, rapt_interval columns, search *
         uint32_t any = 0;
         for (int n = 0; n < s.keys * tile.width; n++) any |= faults[n];
         for (int n = 0; any && n < s.keys * tile.width; n++) {
+            if (!faults[n]) continue;
             int lane = n % tile.width, column = columns.begin + s.key + n / tile.width;
-            if (!faults[n] || !is_visible(w, lane, column)) continue;
+            rapt_point at = rapt_point_of(&block->band, block->batch, block->lanes.head[lane],
+                                          block->lanes.row[lane], column);
+            if (!rapt_is_visible(w->problem, &block->band, block->queries, block->keys, at)) continue;
             if (atomic_exchange(&result->found, true)) return;
-            result->at = rapt_point_of(&block->band, block->batch, block->lanes.head[lane],
-                                       block->lanes.row[lane], column);
+            result->at = at;
         }
     }
 }

@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 from rapt._native import UnsupportedError
 from rapt._types import Named
 from rapt.torch._closures import Closure
-from rapt.torch._symbols import BOOL, TYPE_NAMES, Symbol, arguments, symbol
+from rapt.torch._meanings import arguments
+from rapt.torch._symbols import BOOL, TYPE_NAMES, Symbol, symbol
 
 _MOST_NUMBERS = 32  # RAPT_MAX_NUMBERS
 _MOST_TRACES = 512

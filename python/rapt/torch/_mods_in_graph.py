@@ -13,13 +13,13 @@ from torch._dynamo.utils import get_current_node
 
 from rapt import _functions
 from rapt._types import Named
-from rapt.torch import _calls, _mods, _symbols
+from rapt.torch import _calls, _meanings, _mods
 
 
 @torch.compiler.allow_in_graph
 def _arguments(q: Tensor) -> tuple[Any, ...]:
     if get_current_node() is None:
-        return _symbols.arguments()
+        return _meanings.arguments()
     return tuple(q.new_zeros(1, dtype=dtype) for dtype in (torch.float32, *[torch.int32] * 4))
 
 

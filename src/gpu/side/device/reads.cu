@@ -2,19 +2,9 @@
  * one head of a sequence, and each thread bounds a square of it. Most squares need no more. */
 #include "gpu/side/device/side.h"
 #include "rules/function.h"
-#include "rules/lists.h"
+#include "rules/visible.h"
 
 #define SQUARE 32
-
-RAPT_INLINE bool is_visible(const rapt_problem *p, const rapt_band *band, rapt_span queries,
-                            rapt_span keys, rapt_point at) {
-    int row = at.query - band->shift - band->origin, column = at.key - band->origin;
-    return rapt_interval_has(rapt_band_row(band, row), column) &&
-           rapt_masks_keep(p, at.batch, at.head, queries.start + row, keys.start + column) &&
-           rapt_draft_keeps(p, rapt_draft_columns(p, band->rows, band->columns), at.batch,
-                            queries.start + row, column) &&
-           rapt_is_listed(p, at.batch, queries.start + row, at.head, column);
-}
 
 RAPT_INLINE void search_head(const rapt_problem *p, int b, int head) {
     const rapt_bindings *bound = rapt_bindings_of(p);
@@ -31,7 +21,7 @@ RAPT_INLINE void search_head(const rapt_problem *p, int b, int head) {
         if (!rapt_may_be_true(rapt_faults_over(bound, &box))) continue;
         for (rapt_point at = box.first; at.query <= box.last.query; at.query++) {
             for (at.key = box.first.key; at.key <= box.last.key; at.key++) {
-                if (!rapt_faults_at(bound, at) || !is_visible(p, &band, queries, keys, at))
+                if (!rapt_faults_at(bound, at) || !rapt_is_visible(p, &band, queries, keys, at))
                     continue;
                 rapt_report(p, RAPT_FAULT_READ);
                 return;
