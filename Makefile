@@ -167,7 +167,7 @@ emulator_log = $(CURDIR)/build/emulator/kernels-run
 emulated_tests = $(foreach name,amd contract_* features mixes accuracy serving serving_append \
                    serving_drafts serving_prefix serving_sparse serving_store serving_token_descales invariant \
                    workspace tangent_passes key_indices lists_family latent_family wide_family \
-                   fp8_rows,tests/python/test_$(name).py) \
+                   fp8_rows mask_memo,tests/python/test_$(name).py) \
                  tests/python/test_function_language.py::test_a_read_out_of_bounds_is_clamped_and_reported
 blackwell_tests = $(foreach name,contract_values contract_memory features fp8_tails mixes serving \
                     invariant,tests/python/test_$(name).py)

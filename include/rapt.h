@@ -281,6 +281,12 @@ typedef struct rapt_problem {
     /* Optional, [2] in the device's memory: added to first_batch and first_head. It serves a
      * program that is the same on every device. */
     const int32_t *shard_origin;
+
+    /* Optional, in the device's memory: runs remember here which tiles mask, block_mask and
+     * mask_mod hide or keep, so that only the first has to find out. rapt_plan_mask_memo gives the
+     * size. Zero it at first, and when anything changes that docs/functions.md lists. */
+    uint8_t *mask_memo;
+    int64_t mask_memo_size; /* in bytes */
 } rapt_problem;
 
 /* Calls task(data, i) once for each i in [0, count), on any threads and in any order, and returns
@@ -366,6 +372,10 @@ void rapt_plan_destroy(rapt_plan *plan);
 
 /* Bytes of workspace that any run of the plan needs. */
 size_t rapt_plan_workspace(const rapt_plan *plan);
+
+/* Bytes of mask_memo that a run needs, if its masks broadcast as the plan's do. With 0, the plan's
+ * kernels have no use for a memo, and leave one as it is. */
+size_t rapt_plan_mask_memo(const rapt_plan *plan);
 
 /* The chosen kernels' names, separated by spaces. Valid as long as the plan. */
 const char *rapt_plan_kernels(const rapt_plan *plan);

@@ -1,7 +1,7 @@
 #include "cases/captures.h"
 
 #include "cases/support.h"
-#include "rules/number.h"
+#include "rules/captured.h"
 
 #include <ctype.h>
 #include <math.h>
@@ -122,7 +122,7 @@ int64_t captured_elements(const rapt_captured *t) {
 }
 
 int64_t captured_bytes(const rapt_captured *t) {
-    return captured_elements(t) * rapt_type_size(t->type);
+    return captured_elements(t) * rapt_captured_size(t->type);
 }
 
 double captured_value(const attention_case *c, int tensor, int64_t element) {

@@ -8,7 +8,8 @@ const field fields[FIELDS] = {
 #define RAPT_TENSOR(id, member, batch, token, head, last, types, forward, backward, feature)       \
     {#member, TENSOR, RAPT_ROLES(forward, backward), AT(member), types, {batch, token, head, last}},
 #define RAPT_ARRAY(member, keyword, words, forward, backward, ...)                                 \
-    {#keyword, WORDS, RAPT_ROLES(forward, backward), AT(member), .detail = (words)},
+    {#keyword, (words) == MEMO_BYTES ? MEMO : WORDS, RAPT_ROLES(forward, backward), AT(member),    \
+     .detail = (words)},
 #define RAPT_REAL(member, flag, ...)                                                               \
     {#member, REAL, RAPT_ROLES(READ, READ), AT(member), .detail = (flag)},
 #define RAPT_INTEGER(member, keyword, ...)                                                         \
@@ -27,7 +28,7 @@ static const char *kind_name(const field *f) {
         [TENSOR] = "tensor", [WORDS] = "tensor", [WORKSPACE] = "tensor", [FLAG] = "flag",
         [INTEGER] = "int",   [REAL] = "float",   [ALIGN] = "str",        [WINDOW] = "pair",
         [TEXT] = "str",      [NAMES] = "str",    [CAPTURED] = "tensor",  [BLOCK_SIZE] = "pair",
-        [DTYPE] = "dtype"};
+        [DTYPE] = "dtype",   [MEMO] = "memo"};
     return f->kind == WORDS && f->detail == SEED_WORD ? "seed" : names[f->kind];
 }
 

@@ -21,6 +21,7 @@ typedef enum field_kind {
     TEXT,
     NAMES,
     DTYPE,
+    MEMO, /* a rapt.MaskMemo */
 } field_kind;
 
 typedef struct field {

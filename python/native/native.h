@@ -136,9 +136,10 @@ typedef struct call {
     rapt_context context;
     place where;
     bool has_workspace;
-    PyObject *k, *v;    /* borrowed; set when the call appends to them */
-    PyObject *narrowed; /* a list of the copies of int64 indices, or null */
-    captures captured;  /* last, since only a call with functions sets it */
+    PyObject *k, *v;          /* borrowed; set when the call appends to them */
+    PyObject *narrowed;       /* a list of the copies of int64 indices, or null */
+    PyObject *memo, *options; /* borrowed; the first is mask_memo, or null */
+    captures captured;        /* last, since only a call with functions sets it */
 } call;
 
 bool read_integer(const char *name, PyObject *value, int64_t *integer);

@@ -332,6 +332,10 @@ static bool bind_field(builder *b, int index) {
         return bind_window(p, value);
     case TEXT:
         return read_text(f->name, value, (const char **)member(b, f->offset));
+    case MEMO:
+        b->call->memo = value;
+        return PyObject_HasAttrString(value, "_buffer_for") ||
+               fail_type(f->name, "a rapt.MaskMemo", value);
     case NAMES:
         return bind_captured(b);
     case CAPTURED:
@@ -532,6 +536,10 @@ bool problem_build(rapt_pass pass, PyObject *const *arguments, call *c) {
         c->k = arguments[ARG_k];
         c->v = arguments[ARG_v];
     }
+    c->options = arguments[4];
+    /* As with any array, a plan need only know that it is given. A run asks the memo for it. */
+    static uint8_t given_memo;
+    if (c->memo) c->problem.mask_memo = &given_memo;
     c->problem.device = device_of(&c->where);
     c->problem.device_index = index_of(&c->where);
     return true;

@@ -48,8 +48,7 @@ static bool run_in_host_memory(const rapt_plan *plan, call *c) {
     return ran;
 }
 
-static bool run_plan(const rapt_plan *plan, call *c) {
-    if (c->where.torch && !torch_lend(&c->where, &c->context)) return false;
+static bool run_in_workspace(const rapt_plan *plan, call *c) {
     size_t bytes = rapt_plan_workspace(plan);
     if (c->has_workspace || !bytes) return run_with_workspace(plan, c);
     c->context.workspace_size = bytes;
@@ -62,6 +61,47 @@ static bool run_plan(const rapt_plan *plan, call *c) {
     c->context.workspace = block.data;
     bool ran = run_with_workspace(plan, c);
     torch_free(&block);
+    return ran;
+}
+
+/* Returns the buffer that the memo has for this run, or None. The numbers are all that a tile map
+ * depends on besides tensors and mask_mod, and the stream, which orders the buffer's zeroing. */
+static PyObject *memo_buffer(const rapt_plan *plan, const call *c) {
+    const rapt_problem *p = &c->problem;
+    Py_ssize_t bytes = (Py_ssize_t)rapt_plan_mask_memo(plan);
+    if (!bytes || !c->where.torch) return Py_NewRef(Py_None);
+    const int64_t numbers[] = {p->device,
+                               p->device_index,
+                               (intptr_t)c->context.stream,
+                               p->batch,
+                               p->heads_q,
+                               p->len_q,
+                               p->len_k,
+                               p->len_new,
+                               p->block_q,
+                               p->block_k,
+                               p->queries.position,
+                               p->keys.position,
+                               (int64_t)(p->flags & RAPT_TOP_LEFT)};
+    return PyObject_CallMethod(c->memo, "_buffer_for", "OnNi", c->options, bytes,
+                               PyBytes_FromStringAndSize((const char *)numbers, sizeof numbers),
+                               c->where.device == RAPT_CPU ? -1 : c->where.index);
+}
+
+static bool bind_memo(PyObject *buffer, call *c) {
+    array a = {0};
+    if (buffer != Py_None && !array_read(buffer, "mask_memo", true, &c->where, &a)) return false;
+    c->problem.mask_memo = a.data;
+    c->problem.mask_memo_size = a.data ? array_count(&a) : 0;
+    return true;
+}
+
+static bool run_plan(const rapt_plan *plan, call *c) {
+    if (c->where.torch && !torch_lend(&c->where, &c->context)) return false;
+    if (!c->memo) return run_in_workspace(plan, c);
+    PyObject *buffer = memo_buffer(plan, c);
+    bool ran = buffer && bind_memo(buffer, c) && run_in_workspace(plan, c);
+    Py_XDECREF(buffer);
     return ran;
 }
 

@@ -18,6 +18,7 @@ from rapt._api import (
     scaled_dot_product_attention,
 )
 from rapt._devices import Device, devices, load_pack
+from rapt._memo import MaskMemo
 from rapt._native import UnsupportedError
 from rapt._native import version as __version__
 from rapt._store import store
@@ -28,6 +29,7 @@ __all__ = [
     "Fault",
     "Forward",
     "Gradients",
+    "MaskMemo",
     "Plan",
     "UnsupportedError",
     "__version__",

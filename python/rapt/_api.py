@@ -35,7 +35,7 @@ def attention(
     Returns `out`, or a tuple of `out` and the results asked for. docs/python.md lists the options:
 
     masks      causal, align, window, chunk, mask, block_mask, block_size, draft_mask,
-               key_indices, key_block
+               key_indices, key_block, mask_memo
     scores     scale, softcap, bias, alibi_slopes, sinks, qv, q_descale, k_descale, v_descale,
                k_token_descale, v_token_descale
     functions  score_mod, mask_mod, captured

@@ -4,8 +4,8 @@ from types import ModuleType
 from typing import Any
 
 version: str
-# Each argument's kind ("tensor", "seed", "flag", "int", "float", "pair", "str" or "dtype") and its
-# roles in forward and in backward ("read", "written" or "").
+# Each argument's kind ("tensor", "seed", "flag", "int", "float", "pair", "str", "dtype" or "memo")
+# and its roles in forward and in backward ("read", "written" or "").
 fields: dict[str, tuple[str, str, str]]
 # The arguments that are neither q, k and v nor buffers.
 options: frozenset[str]

@@ -59,6 +59,10 @@ size_t rapt_plan_workspace(const rapt_plan *plan) {
     return plan && plan->workspace ? plan->workspace + RAPT_WORKSPACE_ALIGNMENT - 1 : 0;
 }
 
+size_t rapt_plan_mask_memo(const rapt_plan *plan) {
+    return plan ? plan->mask_memo : 0;
+}
+
 const char *rapt_plan_kernels(const rapt_plan *plan) {
     return plan ? plan->kernels : "";
 }

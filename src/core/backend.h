@@ -15,7 +15,8 @@ struct rapt_plan {
     const struct rapt_backend *backend;
 
     /* Set by the back end. */
-    size_t workspace;   /* core adds room to align it */
+    size_t workspace; /* core adds room to align it */
+    size_t mask_memo;
     char kernels[1024]; /* readable names, separated by spaces */
     void *state;
 };

@@ -55,6 +55,7 @@ enum {
     READ = 1 << 0,
     WRITTEN = 1 << 1,
     NEEDED = 1 << 2,
+    UPDATED = READ | WRITTEN,
     INPUT = READ | NEEDED,
     RESULT = WRITTEN | NEEDED,
     CACHED = INPUT | 1 << 3,          /* also written, when there are new keys */
@@ -93,6 +94,7 @@ typedef enum rapt_words {
     SEED_WORD,
     STATE_WORDS,  /* a seed and an offset */
     ORIGIN_WORDS, /* a sequence and a head */
+    MEMO_BYTES,   /* mask_memo_size */
 } rapt_words;
 
 #endif

@@ -4,6 +4,7 @@
 #include "core/function/functions.h"
 #include "core/tensors.h"
 #include "rules/fp8_rows.h"
+#include "rules/score.h"
 
 #include <float.h>
 #include <inttypes.h>
@@ -134,6 +135,9 @@ static rapt_status check_masks(rapt_problem *p) {
         RAPT_IN_RANGE(block_q, 1, RAPT_MAX_LENGTH);
         RAPT_IN_RANGE(block_k, 1, RAPT_MAX_LENGTH);
     }
+    NEEDS(mask_memo_size, mask_memo);
+    RAPT_REQUIRE(!p->mask_memo || rapt_is_masked(p),
+                 "mask_memo is set, which needs mask, block_mask or mask_mod");
     const rapt_sequences *q = &p->queries;
     if (p->draft_mask.type) {
         RAPT_IN_RANGE(draft_width, p->len_q > 0, RAPT_MAX_LENGTH);

@@ -90,7 +90,8 @@ static void search_columns(const rapt_worker *w, rapt_interval columns, search *
             int lane = n % tile.width, column = columns.begin + s.key + n / tile.width;
             rapt_point at = rapt_point_of(&block->band, block->batch, block->lanes.head[lane],
                                           block->lanes.row[lane], column);
-            if (!rapt_is_visible(w->problem, &block->band, block->queries, block->keys, at)) continue;
+            if (!rapt_is_visible(w->problem, &block->band, block->queries, block->keys, at))
+                continue;
             if (atomic_exchange(&result->found, true)) return;
             result->at = at;
         }

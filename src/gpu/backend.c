@@ -7,6 +7,7 @@
 #include "gpu/selection.h"
 #include "gpu/side/passes.h"
 #include "gpu/side/prefix.h"
+#include "gpu/side/tile_map.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -89,6 +90,7 @@ static rapt_status fill_plan(rapt_plan *plan, rapt_settings *settings, gpu_plan 
     const rapt_kernel **left = kernels;
     for (int i = 0; i < RAPT_CHOICE_COUNT; i++) left = fill_slots(choices[i], left);
     plan->workspace = selection->workspace;
+    plan->mask_memo = rapt_tile_map_memo(&selection->main, &plan->problem);
     return RAPT_OK;
 }
 
@@ -149,6 +151,10 @@ static rapt_status run(const rapt_plan *plan, const rapt_problem *problem,
                        const rapt_context *context) {
     const gpu_plan *state = plan->state;
     const rapt_selection *s = &state->selection;
+    size_t memo = problem->mask_memo ? rapt_tile_map_memo(&s->main, problem) : 0;
+    RAPT_REQUIRE((size_t)problem->mask_memo_size >= memo,
+                 "mask_memo_size is %zu, but these masks need %zu bytes",
+                 (size_t)problem->mask_memo_size, memo);
     void *main_space = space_at(s, context, 0), *side_space = space_at(s, context, s->side_offset);
     if (problem->d_captured) rapt_side_bind_sums(&s->side, side_space, problem->functions);
     rapt_problem seen = rapt_side_family_problem(&s->side, problem, side_space), rest;
@@ -159,6 +165,7 @@ static rapt_status run(const rapt_plan *plan, const rapt_problem *problem,
     if (shares) seen = split.own;
     bool has_rest =
         has_main && s->rest_family && s->family->leaves(&s->main, &seen, main_space, &rest);
+    rest.mask_memo = NULL; /* its map leaves out the sequences that the first family took */
     if (has_main) RAPT_TRY(check_layout(s->family, &s->main, &seen));
     if (has_rest) RAPT_TRY(check_layout(s->rest_family, &s->rest, &rest));
 

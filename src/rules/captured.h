@@ -81,4 +81,9 @@ RAPT_INLINE uint32_t rapt_misfits(const void *data, int offset) {
     return element != (int32_t)element;
 }
 
+/* An element's bytes. Only a captured tensor can hold int64. */
+RAPT_INLINE int rapt_captured_size(int type) {
+    return type == RAPT_I64 ? 8 : rapt_type_size(type);
+}
+
 #endif

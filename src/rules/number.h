@@ -6,7 +6,6 @@
 #include "rules/base.h"
 
 RAPT_INLINE int rapt_type_size(int type) {
-    if (type == RAPT_I64) return 8;
     if (type == RAPT_F32 || type == RAPT_I32) return 4;
     return type == RAPT_F16 || type == RAPT_BF16 ? 2 : 1;
 }

@@ -157,6 +157,7 @@ IN_EVERY_CALL += " dim_qk dim_v"
 IN_EVERY_CALL += " t_q t_k t_v t_out t_lse"  # of a tangent pass
 # Code that all the families share reads these.
 NOT_FOR_FAMILIES = "faults dropout_state RAPT_CHECK_INDICES RAPT_SHARED_PAGE_TABLE"
+NOT_FOR_FAMILIES += " mask_memo mask_memo_size"
 
 
 def test_every_field_and_feature_has_a_probe():

@@ -18,6 +18,7 @@ from rapt.jax._sharding import run_sharded
 
 _REPLACEMENTS = {
     "k_new": "a JAX array cannot be written: update the cache with .at[].set() before the call",
+    "mask_memo": "a JAX array cannot be written: leave it out",
     "faults": "a JAX array cannot be written: pass return_faults=True",
 }
 

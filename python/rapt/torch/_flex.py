@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 from torch.nn.attention.flex_attention import AuxOutput
 
 from rapt._lists import marked, within_counts
+from rapt._memo import MaskMemo
 from rapt._native import UnsupportedError
 from rapt.torch import _calls
 
@@ -19,6 +20,7 @@ _SMALL_BLOCKS = 64  # Rapt chooses narrower tiles for a block_mask of this size
 
 _Tables = tuple[Tensor, Tensor]
 _tables: weakref.WeakKeyDictionary[Any, tuple[Any, Any, _Tables]] = weakref.WeakKeyDictionary()
+_memos: weakref.WeakKeyDictionary[Any, MaskMemo] = weakref.WeakKeyDictionary()
 
 
 def _table_of(lists: tuple[Any, ...], columns: int) -> _Tables:
@@ -115,6 +117,8 @@ def attend(
     options = {"heads_first": True, "align": "top_left", "scale": scale, "score_mod": score_mod}
     if block_mask is not None:
         options |= _mask_options(block_mask, query, key)
+        if not is_compiling():
+            options["mask_memo"] = _memos.setdefault(block_mask, MaskMemo())
     extras: tuple[str, ...] = ("lse",) if return_lse or (return_aux and return_aux.lse) else ()
     if return_aux and return_aux.max_scores:
         if query.element_size() == 1:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._dynamo.utils import get_current_node
 
 from rapt import _functions
+from rapt._memo import without_memo
 from rapt._types import Named
 from rapt.torch import _calls, _meanings, _mods
 
@@ -44,5 +45,5 @@ def _attend(
 def attention(q: Tensor, k: Tensor, v: Tensor, extras: tuple[str, ...], options: Named) -> Any:
     given = _arguments(q)
     results = _mods.call_each(options, given)
-    rest = {name: x for name, x in options.items() if name not in results}
+    rest = {name: x for name, x in without_memo(options).items() if name not in results}
     return _attend(q, k, v, given[0], results, extras, rest)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from rapt import _native
+from rapt._memo import without_memo
 from rapt._types import Named
 
 # The options that have an argument of their own. The tensors are positional, as `extra` is:
@@ -122,7 +123,7 @@ def to_operator(options: Named, own: tuple[str, ...], device: torch.device) -> N
     extra: Named = {}
     keywords: Named = {}
     settings: Named = {}
-    for name, given in _split(options, device).items():
+    for name, given in _split(without_memo(options), device).items():
         value = given
         if KINDS.get(name) == "flag":
             if isinstance(value, str):

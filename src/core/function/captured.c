@@ -42,7 +42,7 @@ static rapt_status check_tensor(const rapt_problem *p, const rapt_captured *t, r
     }
     RAPT_REQUIRE(elements <= INT32_MAX && reach <= INT32_MAX,
                  "\"%s\" spans 2^31 elements or more, which a captured tensor may not", t->name);
-    int size = rapt_type_size(t->type);
+    int size = rapt_captured_size(t->type);
     RAPT_REQUIRE((uintptr_t)t->data % (uintptr_t)size == 0,
                  "\"%s\" is not aligned to its %d-byte elements", t->name, size);
     RAPT_REQUIRE(t->data || !has_scores || stage == RAPT_PLANNING, "\"%s\" has no data", t->name);

@@ -2,6 +2,13 @@
 
 #include "core/function/functions.h"
 
+#include <string.h>
+
+#define SOURCE "gpu/side/device/tile_map.cu"
+
+/* Enough to even out the work, and few enough to pass quickly over a full memo. */
+#define BLOCKS_PER_PROCESSOR 16
+
 static bool varies(const rapt_tensor *mask, int axis) {
     return mask->type && mask->stride[axis];
 }
@@ -42,12 +49,18 @@ rapt_tile_map_plan rapt_tile_map_choose(const rapt_problem *problem, rapt_choice
     if (!rapt_is_masked(problem) || entries > INT32_MAX) {
         return (rapt_tile_map_plan){0};
     }
-    rapt_variant_start(&choice->variants[RAPT_TILE_MAP_SLOT], "gpu/side/device/tile_map.cu",
-                       "tile-map", RAPT_MAP_THREADS);
+    rapt_variant_start(&choice->variants[RAPT_TILE_MAP_SLOT], SOURCE, "tile-map", RAPT_MAP_THREADS);
     if (problem->mask_mod)
         rapt_define_functions(&choice->variants[RAPT_TILE_MAP_SLOT], problem,
                               offsetof(rapt_tile_map_arguments, problem));
     return (rapt_tile_map_plan){rapt_reserve(&choice->workspace, (size_t)entries), (size_t)entries};
+}
+
+size_t rapt_tile_map_memo(const rapt_choice *choice, const rapt_problem *problem) {
+    const char *source = choice->variants[RAPT_TILE_MAP_SLOT].source;
+    if (!source || strcmp(source, SOURCE) != 0) return 0;
+    rapt_tile_map map;
+    return (size_t)lay_out(problem, &map);
 }
 
 rapt_status rapt_tile_map_run(const rapt_choice *choice, rapt_tile_map_plan plan,
@@ -56,13 +69,17 @@ rapt_status rapt_tile_map_run(const rapt_choice *choice, rapt_tile_map_plan plan
     *map = (rapt_tile_map){0};
     if (!plan.bytes) return RAPT_OK;
     int64_t entries = lay_out(problem, map);
-    if ((size_t)entries > plan.bytes) return RAPT_OK;
-    map->kinds = (uint8_t *)workspace + plan.offset;
+    if (!entries || (size_t)entries > plan.bytes) return RAPT_OK;
+    map->kinds = problem->mask_memo ? problem->mask_memo : (uint8_t *)workspace + plan.offset;
 
-    rapt_tile_map_arguments arguments = {*problem, *map, entries};
+    rapt_tile_map_arguments arguments = {.problem = *problem, .map = *map, .entries = (int)entries};
+    for (int axis = 0; axis < 4; axis++)
+        arguments.extent[axis] = rapt_divisor_of(map->extent[axis]);
     int per_block = RAPT_MAP_THREADS / (problem->mask.type ? choice->target.lanes : 1);
-    rapt_launch launch = {.blocks = (entries + per_block - 1) / per_block,
-                          .argument = &arguments,
-                          .argument_size = sizeof arguments};
+    int blocks = rapt_min((int)((entries + per_block - 1) / per_block),
+                          BLOCKS_PER_PROCESSOR * choice->target.processors);
+    arguments.step = blocks * per_block;
+    rapt_launch launch = {
+        .blocks = blocks, .argument = &arguments, .argument_size = sizeof arguments};
     return rapt_gpu_launch(choice->kernels[RAPT_TILE_MAP_SLOT], &launch, stream);
 }

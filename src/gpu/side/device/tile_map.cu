@@ -1,5 +1,6 @@
 /* Makes the tile map. With a boolean mask a warp reads each square; a block mask has so few
- * entries in a square that a thread does, and a thread bounds mask_mod over it. */
+ * entries in a square that a thread does, and a thread bounds mask_mod over it. A thread
+ * whose entries a memo knows has nothing to do. */
 #include "gpu/prim/fragment.h"
 #include "gpu/side/device/side.h"
 #include "gpu/side/device/tile_map.h"
@@ -11,15 +12,15 @@ typedef struct square {
     int first_row, last_row, first_column, last_column;
 } square;
 
-RAPT_INLINE square square_of(const rapt_tile_map_arguments *a, int64_t entry) {
-    const int *extent = a->map.extent;
+RAPT_INLINE square square_of(const rapt_tile_map_arguments *a, int entry) {
+    const rapt_divisor *extent = a->extent;
     square s;
-    s.first_column = (int)(entry % extent[RAPT_LAST_AXIS]) * RAPT_MAP_SQUARE;
-    entry /= extent[RAPT_LAST_AXIS];
-    s.first_row = (int)(entry % extent[RAPT_TOKEN_AXIS]) * RAPT_MAP_SQUARE;
-    entry /= extent[RAPT_TOKEN_AXIS];
-    s.head = (int)(entry % extent[RAPT_HEAD_AXIS]);
-    s.batch = (int)(entry / extent[RAPT_HEAD_AXIS]);
+    s.first_column = rapt_remainder(entry, extent[RAPT_LAST_AXIS]) * RAPT_MAP_SQUARE;
+    entry = rapt_quotient(entry, extent[RAPT_LAST_AXIS]);
+    s.first_row = rapt_remainder(entry, extent[RAPT_TOKEN_AXIS]) * RAPT_MAP_SQUARE;
+    entry = rapt_quotient(entry, extent[RAPT_TOKEN_AXIS]);
+    s.head = rapt_remainder(entry, extent[RAPT_HEAD_AXIS]);
+    s.batch = rapt_quotient(entry, extent[RAPT_HEAD_AXIS]);
     s.last_row = rapt_min(s.first_row + RAPT_MAP_SQUARE, (int)a->problem.len_q) - 1;
     s.last_column = rapt_min(s.first_column + RAPT_MAP_SQUARE, (int)a->problem.len_k) - 1;
     return s;
@@ -96,12 +97,8 @@ RAPT_INLINE int function_kind(const rapt_tile_map_arguments *a, square s) {
 #define function_kind(a, s) RAPT_TILE_KEEPS
 #endif
 
-RAPT_INLINE void classify(const rapt_tile_map_arguments *a) {
+RAPT_INLINE int kind_of(const rapt_tile_map_arguments *a, square s) {
     const rapt_problem *p = &a->problem;
-    int lanes = p->mask.type ? RAPT_LANES : 1;
-    int64_t entry = (int64_t)rapt_block() * (RAPT_MAP_THREADS / lanes) + rapt_thread() / lanes;
-    if (entry >= a->entries) return;
-    square s = square_of(a, entry);
     int kind = block_kind(p, s);
     if (RAPT_HAS_MASK_MOD && kind & RAPT_TILE_KEEPS) {
         int found = function_kind(a, s);
@@ -112,7 +109,30 @@ RAPT_INLINE void classify(const rapt_tile_map_arguments *a) {
         if (!rapt_any(found & RAPT_TILE_KEEPS)) kind = RAPT_TILE_HIDES;
         if (rapt_any(found & RAPT_TILE_HIDES)) kind |= RAPT_TILE_HIDES;
     }
-    if (rapt_thread() % lanes == 0) a->map.kinds[entry] = (uint8_t)kind;
+    return kind;
+}
+
+/* Whether the memo knows all of this thread's entries. The loads overlap. */
+RAPT_INLINE bool remembers(const rapt_tile_map_arguments *a, uint32_t first) {
+    if (!a->problem.mask_memo) return false;
+    int known = RAPT_MAP_KNOWN;
+    RAPT_UNROLL_BY_4
+    for (uint32_t entry = first; entry < (uint32_t)a->entries; entry += a->step)
+        known &= a->map.kinds[entry];
+    /* A run on another stream may be filling the memo, and a warp that scans must stay together. */
+    return a->problem.mask.type ? rapt_any(known) : known;
+}
+
+RAPT_INLINE void classify(const rapt_tile_map_arguments *a) {
+    bool by_warp = a->problem.mask.type;
+    uint32_t thread = rapt_block() * RAPT_MAP_THREADS + rapt_thread();
+    uint32_t first = by_warp ? thread / RAPT_LANES : thread;
+    if (remembers(a, first)) return;
+    RAPT_NO_UNROLL
+    for (uint32_t entry = first; entry < (uint32_t)a->entries; entry += a->step) {
+        int kind = kind_of(a, square_of(a, (int)entry));
+        if (!by_warp || !rapt_lane()) a->map.kinds[entry] = (uint8_t)(kind | RAPT_MAP_KNOWN);
+    }
 }
 
 RAPT_KERNEL(classify, rapt_tile_map_arguments, RAPT_MAP_THREADS, 4)

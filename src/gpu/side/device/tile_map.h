@@ -4,13 +4,16 @@
 #ifndef RAPT_KERNELS_COMMON_TILE_MAP_H
 #define RAPT_KERNELS_COMMON_TILE_MAP_H
 
-#include "rules/base.h"
+#include "rules/divisor.h"
 
 #define RAPT_MAP_SQUARE 64 /* queries and keys behind one entry */
 #define RAPT_MAP_THREADS 256
 
 /* Bits of a tile's kind. Skip it without the first; without the second it needs no mask. */
 enum { RAPT_TILE_KEEPS = 1, RAPT_TILE_HIDES = 2 };
+
+/* Set in each entry that has been worked out, so that a zeroed memo knows nothing. */
+#define RAPT_MAP_KNOWN 4
 
 typedef struct rapt_tile_map {
     uint8_t *kinds;    /* null: every tile has both bits */
@@ -21,7 +24,8 @@ typedef struct rapt_tile_map {
 typedef struct rapt_tile_map_arguments {
     rapt_problem problem;
     rapt_tile_map map;
-    int64_t entries;
+    rapt_divisor extent[4]; /* the map's */
+    int entries, step;      /* the grid takes `step` entries at a time */
 } rapt_tile_map_arguments;
 
 RAPT_INLINE int rapt_map_square(const rapt_tile_map *map, int axis, int token) {
@@ -45,7 +49,7 @@ RAPT_INLINE int rapt_tile_kind(const rapt_tile_map *map, int batch, int head, in
             kind |= kinds[row * map->stride[RAPT_TOKEN_AXIS] + column];
         }
     }
-    return kind;
+    return kind & ~RAPT_MAP_KNOWN;
 }
 
 #endif

@@ -1,6 +1,5 @@
-/* Finds the tiles that block_mask or mask_mod hides from all of a unit's rows. Each lane asks about
- * one tile, so no launch comes first. A boolean mask would have to be read whole, so it skips none.
- */
+/* Finds the tiles that mask, block_mask or mask_mod hides from all of a unit's rows. Each lane asks
+ * about one tile, so no launch comes first. */
 #ifndef RAPT_KERNELS_DECODE_SKIP_H
 #define RAPT_KERNELS_DECODE_SKIP_H
 
@@ -8,7 +7,7 @@
 #include "rules/function.h"
 
 /* Token descales are fetched for consecutive tiles. */
-#define SKIPS ((BLOCK_MASK || RAPT_HAS_MASK_MOD) && !TOKEN_DESCALES)
+#define SKIPS ((MASK || BLOCK_MASK || RAPT_HAS_MASK_MOD) && !TOKEN_DESCALES)
 
 /* The tiles to visit: bit 0 is the present one, and bit n the one n tiles later. */
 typedef uint64_t route;
@@ -38,6 +37,38 @@ RAPT_INLINE bool blocks_show(const rapt_problem *p, int b, query first, query la
     return shown;
 }
 
+/* It stops at the first kept byte, so a shown tile costs about one load. */
+RAPT_INLINE bool any_kept(const uint8_t *bytes, int64_t step, int count) {
+    RAPT_NO_UNROLL
+    for (int i = 0; i < count;) {
+        const uint8_t *at = bytes + i * step;
+        if (step == 1 && count - i >= 16 && (uint64_t)at % 16 == 0) {
+            rapt_bytes16 run = *(const rapt_bytes16 *)at;
+            if (run.word[0] | run.word[1] | run.word[2] | run.word[3]) return true;
+            i += 16;
+        } else {
+            if (*at) return true;
+            i++;
+        }
+    }
+    return false;
+}
+
+RAPT_INLINE bool mask_shows(const rapt_tensor *mask, int b, query first, query last,
+                            rapt_interval keys) {
+    int last_token = mask->stride[RAPT_TOKEN_AXIS] ? last.token : first.token;
+    int last_head = mask->stride[RAPT_HEAD_AXIS] ? last.head : first.head;
+    int64_t step = mask->stride[RAPT_LAST_AXIS];
+    for (int token = first.token; token <= last_token; token++) {
+        for (int head = first.head; head <= last_head; head++) {
+            int64_t at = rapt_offset(mask, b, token, head, keys.begin);
+            if (any_kept((const uint8_t *)mask->data + at, step, step ? keys.end - keys.begin : 1))
+                return true;
+        }
+    }
+    return false;
+}
+
 RAPT_INLINE bool tile_may_show(const rapt_decode_arguments *a, const segment *s,
                                rapt_interval columns) {
     const rapt_problem *p = &a->problem;
@@ -52,10 +83,9 @@ RAPT_INLINE bool tile_may_show(const rapt_decode_arguments *a, const segment *s,
 #if RAPT_HAS_MASK_MOD
     rapt_interval rows = {first.index, last.index + 1};
     rapt_box box = rapt_box_of(&s->band, unit->b, first.head, last.head, rows, columns);
-    return rapt_may_be_true(rapt_keeps_over(rapt_bindings_of(p), &box));
-#else
-    return true;
+    if (!rapt_may_be_true(rapt_keeps_over(rapt_bindings_of(p), &box))) return false;
 #endif
+    return !MASK || mask_shows(&p->mask, unit->b, first, last, keys);
 }
 
 /* Of RAPT_LANES tiles from column `begin` on. Every warp gets the same answer. */
