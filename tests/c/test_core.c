@@ -253,6 +253,11 @@ TEST(a_row_names_its_feature) {
 #include "core/fields.def"
 }
 
+TEST(a_memo_needs_a_buffer_and_a_mask) {
+    REFUSED(p.mask_memo_size = 4, "mask_memo_size is set, which needs mask_memo");
+    REFUSED(p.mask_memo = p.q.data, "mask_memo is set, which needs mask, block_mask or mask_mod");
+}
+
 TEST(defaults_are_filled_in) {
     rapt_problem given = plain_problem(RAPT_CPU, 1, 8), p;
     given.flags |= RAPT_HAS_WINDOW_LEFT | RAPT_HAS_WINDOW_RIGHT;
@@ -288,6 +293,7 @@ TEST(null_arguments_are_refused) {
     assert_fails(rapt_device_count(RAPT_CPU, NULL), RAPT_INVALID_ARGUMENT, "count is null");
     assert_fails(rapt_device_describe(RAPT_CPU, 0, NULL), RAPT_INVALID_ARGUMENT, "info is null");
     assert_int_equal(rapt_plan_workspace(NULL), 0);
+    assert_int_equal(rapt_plan_mask_memo(NULL), 0);
     assert_string_equal(rapt_plan_kernels(NULL), "");
     rapt_plan_destroy(NULL);
 }
