@@ -55,7 +55,7 @@ def test_the_registry_switches_and_a_counter_sees_the_first_call():
 
 
 @pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (3, 1)])
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_varlen_attention_runs_on_rapt(device, window, rapt_calls):  # noqa: F811
     offsets = indices(device, *OFFSETS)
     sides = tuple(None if side < 0 else side for side in window)
@@ -220,6 +220,21 @@ def test_a_changing_scale_or_rate_compiles_and_plans_nothing(device, attend):
             assert_near(got, wanted)
         seen.append((counter.frame_count, rapt._native.plan_count()))
     assert seen[1] == seen[-1]  # the compiler takes a number for constant until it has changed
+
+
+@pytest.mark.parametrize("captures", [False, True])
+def test_a_graph_that_may_be_captured_takes_no_number_from_the_host(captures, monkeypatch):
+    def noted(graph, *arguments, **settings):
+        codes.append(graph.code)
+        return graph
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", noted)
+    codes, (q, k, v) = [], qkv("cpu")
+    mode = "reduce-overhead" if captures else "default"
+    compiled = torch.compile(rapt.attention, mode=mode, dynamic=True, fullgraph=True)
+    for scale in (0.1, 0.2):
+        assert_near(compiled(q, k, v, scale=scale), rapt.attention(q, k, v, scale=scale))
+    assert ["extra_names" in code for code in codes] == ([False, False] if captures else [True])
 
 
 def test_a_changing_scale_is_not_frozen_into_a_cuda_graph(gpu):

@@ -162,11 +162,11 @@ attend_plainly = super(torch.autograd.Function, RaptPlainAttention).apply
 
 
 def is_plain(options: Named) -> bool:
-    """Whether the options are values that cannot change before backward."""
+    """Whether the options are values that cannot change before backward, with no dropout."""
     for x in options.values():
         if type(x) not in _CONSTANTS and not (type(x) is tuple and {*map(type, x)} <= _CONSTANTS):
             return False
-    return True
+    return not options.get("dropout")
 
 
 class RaptTransformedAttention(torch.autograd.Function):

@@ -124,6 +124,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, extras: tuple[str, ...], options:
         needs = _native.attend(q, k, v, options)
         if type(needs) is not int:
             return needs
+        if needs == GRAD and _autograd.is_plain(options):
+            return _autograd.attend_plainly(q, k, v, options)
     if needs & DISPATCH and (_jagged.is_jagged(q) or _jagged.is_jagged(k)):
         return _jagged.attention(attention, q, k, v, extras, options)
     if needs & AUTOCAST:
@@ -137,7 +139,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, extras: tuple[str, ...], options:
     if needs & DISPATCH:
         results = _through_operator(q, k, v, kept, options)
     elif needs & GRAD:
-        if not (kept or needs & PROFILED) and _autograd.is_plain(options):
+        if not (extras or needs & PROFILED) and _autograd.is_plain(options):
             return _autograd.attend_plainly(q, k, v, options)
         results = _autograd.apply(_autograd.RaptAttention, q, k, v, kept, options)
     else:

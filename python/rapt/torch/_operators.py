@@ -165,6 +165,10 @@ def arguments_of(q: Tensor, names: list[str], options: Named, own: tuple[str, ..
         from rapt.torch import dtensor  # noqa: F401  # its rules take seconds to import
 
     read = {name: x for name, x in options.items() if name != "faults"}
+    if is_dynamo_compiling():
+        from rapt.torch import _cuda_graphs
+
+        read = _cuda_graphs.with_fixed_floats(read)
     arguments = _schema.to_operator(read, own, q.device)
     if options.get("faults") is not None:
         names.append("faults")

@@ -120,11 +120,17 @@ RAPT_INLINE void prepare(const prepare_arguments *a) {
         a->w.turns[entry] = 0;
     if (!SWARM) return prepare_block(a, head, block);
 
-    /* A swarm has more blocks than the grid, and few may hold a query. Each lane looks at one. */
+    /* A swarm has more blocks than the grid, and none after its last token's holds a query. */
+    int tokens = rapt_clamp(p->queries.offsets[p->batch], 0, (int)p->len_q);
+    int sequences = rapt_sequence_near(p, &p->queries, 0, tokens - 1) + 1;
+    int64_t end = padded_block_count(&p->queries, tokens, sequences, TILE_Q);
     int64_t stride = a->w.sum_blocks;
-    for (int64_t first = block; first < a->w.query_blocks; first += RAPT_LANES * stride) {
+    if (end <= stride) return prepare_block(a, head, block);
+
+    /* Few of the others may. Each lane looks at one. */
+    for (int64_t first = block; first < end; first += RAPT_LANES * stride) {
         int64_t own = first + rapt_lane() * stride;
-        bool exists = own < a->w.query_blocks && find_block(p, (int)own).exists;
+        bool exists = own < end && find_block(p, (int)own).exists;
         for (uint32_t left = (uint32_t)rapt_ballot(exists); left; left &= left - 1)
             prepare_block(a, head, (int)(first + (__ffs(left) - 1) * stride));
     }
