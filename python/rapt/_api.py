@@ -39,7 +39,7 @@ def attention(
     scores     scale, softcap, bias, alibi_slopes, sinks, qv, q_descale, k_descale, v_descale,
                k_token_descale, v_token_descale
     functions  score_mod, mask_mod, captured
-    dropout    dropout, seed, offset, first_batch, first_head
+    dropout    dropout, seed, offset, first_batch, first_head, shard_origin
     sequences  q_ or k_ with offsets, starts, lengths, length_sums, position or positions;
                max_q_length, max_k_length
     caches     page_table, cache_index, k_new, v_new, new_offsets, new_lengths, rotary_cos,
