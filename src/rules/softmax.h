@@ -8,6 +8,11 @@
  * a kernel must use rapt_probability's order: round the score, then subtract. */
 #define RAPT_HUGE_SCORE 512.0f
 
+/* Whether forward's exponent can absorb a unit. Scores in any other are multiplied out first. */
+RAPT_INLINE bool scale_folds(float unit) {
+    return unit >= 0x1p-30f && unit <= 0x1p30f;
+}
+
 /* The row's LSE is reference + log_sum. A row with no key and no sink has {-inf, 0}. */
 typedef struct rapt_row_stats {
     float reference, log_sum;

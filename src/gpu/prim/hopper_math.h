@@ -74,10 +74,13 @@ RAPT_INLINE void rapt_multiply_across(float (&sum)[COUNT], const uint32_t *a, ra
 
 /* This lane's offset, for ldmatrix or stmatrix, of the 16 rows by 32 bytes that are step `step`
  * of a warp's rows. `first_row` is a multiple of 8. */
-RAPT_INLINE int rapt_fragment_offset(int rows, int first_row, int step) {
-    int lane = rapt_lane();
+RAPT_INLINE int rapt_lane_fragment_offset(int lane, int rows, int first_row, int step) {
     int swizzled = (lane & 15) * RAPT_PANEL_BYTES + 16 * ((lane >> 4 ^ lane) & 7);
     return ((step >> 2) * rows + first_row) * RAPT_PANEL_BYTES + (swizzled ^ 32 * (step & 3));
+}
+
+RAPT_INLINE int rapt_fragment_offset(int rows, int first_row, int step) {
+    return rapt_lane_fragment_offset(rapt_lane(), rows, first_row, step);
 }
 
 /* One instruction on Hopper, which has none for three floats. */

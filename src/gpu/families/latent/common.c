@@ -33,7 +33,8 @@ latent_inputs rapt_latent_inputs(const rapt_problem *p) {
     return (latent_inputs){
         .p = *p,
         .queries = rapt_latent_rows(p->qv.type ? &p->qv : &p->q, &p->q, rotary),
-        .keys = {source_of(&p->v, 0, RAPT_BATCH_AXIS), source_of(&p->k, rotary, RAPT_BATCH_AXIS)},
+        .keys = {.latent = source_of(&p->v, 0, RAPT_BATCH_AXIS),
+                 .rotary = source_of(&p->k, rotary, RAPT_BATCH_AXIS)},
         .heads = rapt_divisor_of((int)p->heads_q),
         .page_size = rapt_divisor_of(p->page_table ? (int)p->page_size : 1),
     };

@@ -35,10 +35,8 @@ rapt_status rapt_latent_choose_forward(const rapt_problem *p, rapt_settings *set
     rapt_variant *v = &choice->variants[FORWARD];
     rapt_latent_variant(v, "gpu/families/latent/device/forward.cu", "latent_forward", 4, p,
                         c->boxes);
-    int staged = rapt_ranged_setting(settings, "staged", widens, 0, widens, &status);
-    rapt_define_number(v, "STAGED", "st", staged);
-    v->shared_bytes =
-        latent_layout_of(latent_forward_shape(rapt_latent_panels(p), widens, staged)).total;
+    rapt_define_option(v, "MAX_LOGIT", "max", p->max_logit.type);
+    v->shared_bytes = latent_layout_of(latent_forward_shape(rapt_latent_panels(p), widens)).total;
 
     rapt_join_variant(&choice->variants[JOIN], "latent_join", JOIN_THREADS);
     int64_t rows = p->heads_q * (p->key_indices.type ? 1 : p->len_q);

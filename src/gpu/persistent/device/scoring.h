@@ -12,15 +12,11 @@
 #define RAPT_HOOK_TANH(x) (MAX_LOGIT ? rapt_tanh(x) : rapt_quick_tanh(x))
 #define RAPT_HOOK_THRIFTY 1
 #include "rules/hook.h"
+#include "rules/softmax.h"
 
 /* What the hook leaves for the exponent to multiply by. */
 RAPT_INLINE float pending_scale(const rapt_problem *p, float scale) {
     return rapt_hook_scale(p, RAPT_DEFINED_STEPS, scale);
-}
-
-/* Whether forward's exponent can absorb a unit. Scores in any other are multiplied out first. */
-RAPT_INLINE bool scale_folds(float unit) {
-    return unit >= 0x1p-30f && unit <= 0x1p30f;
 }
 
 RAPT_INLINE void scale_scores(float *s, int count, float unit) {

@@ -133,32 +133,52 @@ typedef struct function_bits {
     uint32_t of[MOST_SCORES / 64][2];
 } function_bits;
 
-/* Ask before the scores' product: beside them it has too few registers to overlap its instructions.
- * Each lane works out the terms of one column in 32, and hands them to the lanes that hold it. */
-RAPT_INLINE function_bits ask_mask_mod(int count, const rapt_problem *p, const score_place *at) {
-    function_bits kept = {};
+/* The bits of both rows for 32 columns from position `first`. Each lane works out the
+ * terms of one column, and hands them to the lanes that hold it. */
+RAPT_INLINE void ask_about_run(uint32_t kept[2], int shift, const rapt_problem *p,
+                               const score_place *at, int first, bool aligned) {
 #if RAPT_HAS_MASK_MOD
-    RAPT_EACH (run, rapt_ceil_div(count, 16)) {
-        int start = at->column + RAPT_LANES * run;
-        rapt_point own = rapt_point_of(&at->band, at->batch, at->heads[0], 0, start + rapt_lane());
-        const rapt_terms own_terms = rapt_column_terms(p, own, at->transposed);
-        RAPT_EACH (n, 8) {
-            int column = rapt_thread_column() + 8 * (n >> 1) + (n & 1);
-            rapt_terms terms = own_terms;
-            RAPT_EACH (t, RAPT_MOST_TERMS) {
-                if (t < terms.count) terms.of[t] = rapt_shuffle(terms.of[t], column);
-            }
-            RAPT_EACH (half, 2) {
-                rapt_point point = rapt_point_of(&at->band, at->batch, at->heads[0], at->rows[half],
-                                                 start + column);
-                if (rapt_keeps_with(p, point, at->transposed, terms))
-                    kept.of[run / 4][half] |= 1U << (8 * (run % 4) + n);
-            }
+    rapt_point point = rapt_point_of(&at->band, at->batch, at->heads[0], 0, 0);
+    point.key = first + rapt_lane();
+    const rapt_terms own_terms = rapt_column_terms(p, point, at->transposed);
+    RAPT_EACH (n, 8) {
+        int column = rapt_thread_column() + 8 * (n >> 1) + (n & 1);
+        rapt_terms terms = own_terms;
+        RAPT_EACH (t, RAPT_MOST_TERMS) {
+            if (t < terms.count) terms.of[t] = rapt_shuffle(terms.of[t], column);
+        }
+        RAPT_EACH (half, 2) {
+            point = rapt_point_of(&at->band, at->batch, at->heads[0], at->rows[half], 0);
+            point.key = aligned ? first | column : first + column;
+            if (rapt_keeps_with(p, point, at->transposed, terms)) kept[half] |= 1U << (shift + n);
         }
     }
-    rapt_pin_words(kept.of[0], 2);
-    if (count > 64) rapt_pin_words(kept.of[1], 2);
 #endif
+}
+
+/* Ask before the scores' product: beside them it has too few registers to overlap its instructions.
+ * A run of positions is usually aligned. Told so, the compiler reads a table of blocks once for it.
+ */
+RAPT_INLINE function_bits ask_mask_mod(int count, const rapt_problem *p, const score_place *at) {
+    function_bits kept = {};
+    int first = at->column + at->band.origin;
+    RAPT_EACH (word, RAPT_HAS_MASK_MOD ? rapt_ceil_div(count, 64) : 0) {
+        const int runs = rapt_min(rapt_ceil_div(count, 16) - 4 * word, 4);
+        if (first % RAPT_LANES == 0) {
+            RAPT_EACH (run, runs) {
+                /* Else the compiler knows that the mask changes nothing, and drops it. */
+                uint32_t start = first + RAPT_LANES * (4 * word + run);
+                rapt_pin_words(&start, 1);
+                ask_about_run(kept.of[word], 8 * run, p, at, (int)start & -RAPT_LANES, true);
+            }
+        } else {
+            RAPT_NO_UNROLL
+            for (int run = 0; run < runs; run++)
+                ask_about_run(kept.of[word], 8 * run, p, at, first + RAPT_LANES * (4 * word + run),
+                              false);
+        }
+        rapt_pin_words(kept.of[word], 2);
+    }
     return kept;
 }
 

@@ -21,7 +21,8 @@
 #define LATENT_RECORDS 2
 #define LATENT_PLACE_SLOTS 3
 
-#define LATENT_STAGED_TURNS 3
+/* A copier keeps this many turns of fp8 rows on their way (wideners.h). */
+#define LATENT_STAGED_TURNS 2
 #define LATENT_STAGED_ROWS (4 * LATENT_COPIERS * LATENT_STAGED_TURNS)
 #define LATENT_STAGING_PITCH 672
 
@@ -63,8 +64,7 @@ typedef struct latent_record {
     int steps; /* 0: there is no more work */
 } latent_record;
 
-/* Bit n of `present` says whether the step has a key n. With `edge`, not every row sees them all.
- */
+/* Bit n of `present` says whether the step has a key n. `edge` says that some score is hidden. */
 typedef struct __attribute__((aligned(16))) latent_step {
     uint32_t present[2];
     int column, edge;
@@ -96,15 +96,11 @@ typedef struct latent_shape {
     int staged;        /* fp8 rows wait in shared memory to be widened */
 } latent_shape;
 
-/* Widening fp8 rows takes the registers in which forward's scorer would hold six panels of Q. */
-RAPT_INLINE latent_shape latent_forward_shape(int panels, bool widens, int staged) {
-    latent_shape shape = {panels,
-                          3 - widens,
-                          staged ? panels - 3 : widens ? panels : panels - 6,
-                          LATENT_PANEL_BYTES,
-                          2 - widens,
-                          staged};
-    return shape;
+/* Forward's scorer holds six panels of Q in registers, or two where fp8 rows need the rest. */
+RAPT_INLINE latent_shape latent_forward_shape(int panels, bool widens) {
+    latent_shape plain = {panels, 3, panels - 6, LATENT_PANEL_BYTES, 2, false};
+    latent_shape widening = {panels, 2, panels - 2, LATENT_PANEL_BYTES, 1, true};
+    return widens ? widening : plain;
 }
 
 typedef struct latent_layout {

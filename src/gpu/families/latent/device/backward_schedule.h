@@ -13,14 +13,17 @@ RAPT_INLINE bool describe_tile(const latent_backward_arguments *a, uint32_t tick
     uint32_t flat = a->first_token + query % a->tokens;
     int token = flat % (uint32_t)p->len_q, first_head = ticket % groups * head_tiles * LATENT_ROWS;
     int b = rapt_sequence_near(p, &p->queries, flat / (uint32_t)p->len_q, token);
+    /* This warp has few registers, so the token and the head wait in the record. */
+    rapt_unit *unit = &record->part.unit;
     record->part.part = query / a->tokens;
     record->entry = b;
+    record->places = rapt_interval{token, first_head};
     describe_sequence(p, b, record);
     rapt_warp_barrier();
-    int index = token - record->part.unit.first_token;
+    int index = record->places.begin - unit->first_token, head = record->places.end;
     if (index < 0 || index >= record->band.rows) return false;
-    record->part.unit.first_row = index * a->in.heads.value + first_head;
-    record->part.unit.rows = rapt_min(a->in.heads.value - first_head, head_tiles * LATENT_ROWS);
+    unit->first_row = index * a->in.heads.value + head;
+    unit->rows = rapt_min(a->in.heads.value - head, head_tiles * LATENT_ROWS);
     rapt_warp_barrier();
     rapt_interval places = all_places(&a->in, record);
     record->places = places;

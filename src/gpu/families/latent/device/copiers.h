@@ -48,9 +48,10 @@ RAPT_INLINE void await_empty(ring_pair rings, bool front) {
 
 /* `readers` are the warps that free each slot. */
 RAPT_INLINE void set_up_rings(int readers) {
-    rapt_mbarriers_init(AT.front_full, FRONT_STAGES, LATENT_COPIERS * RAPT_LANES + GATHERS);
+    const int arrivals = LATENT_COPIERS * RAPT_LANES + (WIDENS ? 4 : 0); /* see wideners.h */
+    rapt_mbarriers_init(AT.front_full, FRONT_STAGES, arrivals + GATHERS);
     rapt_mbarriers_init(AT.front_empty, FRONT_STAGES, readers);
-    rapt_mbarriers_init(AT.back_full, LATENT_BACK_STAGES, LATENT_COPIERS * RAPT_LANES);
+    rapt_mbarriers_init(AT.back_full, LATENT_BACK_STAGES, arrivals);
     rapt_mbarriers_init(AT.back_empty, LATENT_BACK_STAGES, readers);
 }
 
@@ -97,35 +98,38 @@ RAPT_INLINE void copy_queries(const latent_inputs *in, const latent_rows *rows, 
 /* A trip to shared memory is slow while the tensor cores read it. So all the addresses are ready
  * before the wait, and the copies follow one another. With SPLIT the rotary columns lie apart. */
 RAPT_INLINE void copy_keys(const latent_inputs *in, int copier, int count, ring_pair *rings) {
-    const rapt_place *places = await_places(count) + copied_row(copier, 0);
+    int first_row = 4 * copier + (rapt_thread_anew() % RAPT_LANES >> 3);
+    const rapt_place *places = await_places(count) + first_row;
     const int turn_rows = 4 * LATENT_COPIERS;
-    const char *from[COPIER_TURNS];
-    uint32_t absent = 0;
+    int64_t from[COPIER_TURNS]; /* negative if there is no row */
     RAPT_EACH (turn, COPIER_TURNS) {
         rapt_place at = places[has_turn(copier, turn) ? turn * turn_rows : 0];
-        from[turn] = (const char *)rapt_pinned_address((uint64_t)lane_source(&in->keys.latent, at));
-        absent |= (uint32_t)(at.entry < 0) << turn;
+        uint64_t absent = (uint64_t)(at.entry < 0) << 63;
+        from[turn] = rapt_pinned_address((uint64_t)lane_source(&in->keys.latent, at) | absent);
     }
     RAPT_EACH (back, 2) {
         int first = back ? 0 : LATENT_BACK_PANELS;
         int panels = back || SPLIT ? LATENT_BACK_PANELS : PANELS - LATENT_BACK_PANELS;
-        int to[2];
+        int to[2], lane = rapt_thread_anew() % RAPT_LANES;
         RAPT_EACH (odd, 2) {
-            to[odd] = panel_at(*rings, first) +
-                      rapt_tile_offset(LATENT_ROWS, copied_row(copier, odd), rapt_lane() & 7);
+            to[odd] =
+                panel_at(*rings, first) +
+                rapt_tile_offset(LATENT_ROWS, 4 * copier + odd * turn_rows + (lane >> 3), lane & 7);
         }
         await_empty(*rings, !back);
         RAPT_EACH (turn, COPIER_TURNS) {
             if (!has_turn(copier, turn)) continue;
             int row = to[turn & 1] + (turn & ~1) * turn_rows * RAPT_PANEL_BYTES;
+            int sign = (int)(from[turn] >> 32);
             RAPT_EACH (n, panels) {
-                rapt_copy_async(row + n * LATENT_PANEL_BYTES,
-                                from[turn] + (first + n) * RAPT_PANEL_BYTES, !(absent >> turn & 1));
+                rapt_copy_unless_negative(row + n * LATENT_PANEL_BYTES,
+                                          (const char *)from[turn] + (first + n) * RAPT_PANEL_BYTES,
+                                          sign);
             }
             if (!SPLIT || back) continue;
-            rapt_copy_async(row + panels * LATENT_PANEL_BYTES,
-                            lane_source(&in->keys.rotary, places[turn * turn_rows]),
-                            !(absent >> turn & 1));
+            rapt_copy_unless_negative(row + panels * LATENT_PANEL_BYTES,
+                                      lane_source(&in->keys.rotary, places[turn * turn_rows]),
+                                      sign);
         }
         arrive_after_rows(*rings, !back, copier);
     }

@@ -21,7 +21,7 @@
 #include "gpu/families/latent/device/arguments.h"
 #include "rules/number.h"
 
-#define SHAPE latent_forward_shape(PANELS, CACHE_TYPE != TYPE, STAGED)
+#define SHAPE latent_forward_shape(PANELS, CACHE_TYPE != TYPE)
 #define AT latent_layout_of(SHAPE)
 #define FRONT_STAGES (SHAPE.front_stages)
 #define HANDED_STAGES (SHAPE.handed_stages)
@@ -36,14 +36,16 @@
 
 #define THREADS (4 * RAPT_GROUP_THREADS)
 #define ADDER_REGISTERS 160
-#define PRODUCER_REGISTERS (STAGED ? 64 : WIDENS ? 112 : 32)
+#define PRODUCER_REGISTERS (WIDENS ? 64 : 32)
 #define SCORER_REGISTERS (512 - 2 * ADDER_REGISTERS - PRODUCER_REGISTERS)
 
 /* An adder's 256 columns are two products, as one must fit the registers that it starts with. */
 #define SUM_COLUMNS 128
 
-/* A row keeps its reference until a score passes it by this much. */
-#define SLACK (8.0f * RAPT_LN2)
+#define LIFT 0.0f
+#define SLACK (MAX_LOGIT ? 0.0f : 8.0f)
+#define FOLLOWS_TAILS 0
+#include "gpu/persistent/device/references.h"
 
 /* For a thread's two rows: what the sums so far are multiplied by, and then the finished ones. */
 typedef struct __attribute__((aligned(16))) note {
@@ -55,37 +57,9 @@ RAPT_INLINE note *own_note(int slot) {
            (rapt_thread_anew() % RAPT_GROUP_THREADS >> 2);
 }
 
-typedef struct running_rows {
-    float reference[2], sum[2]; /* the sum is this thread's share */
-} running_rows;
-
-/* Turns scores into weights. `factor` gets what the earlier sums must be multiplied by. */
-RAPT_INLINE void soften(running_rows *rows, float *s, float slack, float factor[2]) {
-    float top[2];
-    RAPT_EACH (half, 2) {
-        float chains[2] = {s[2 * half], s[2 * half + 1]};
-        RAPT_EACH (i, SCORES) {
-            if (i >= 4 && rapt_sum_half(i) == half)
-                chains[i & 1] = rapt_maximum(chains[i & 1], s[i]);
-        }
-        top[half] = rapt_maximum(chains[0], chains[1]);
-        factor[half] = 1.0f;
-    }
-    bool moves = (top[0] > rows->reference[0] + slack) | (top[1] > rows->reference[1] + slack);
-    if (__builtin_expect(rapt_any(moves), 0)) {
-        RAPT_EACH (half, 2) {
-            float row_top = rapt_lanes_max(top[half], 4), old = rows->reference[half];
-            if (!(row_top > old + slack)) continue;
-            factor[half] = rapt_exp(old - row_top);
-            rows->sum[half] *= factor[half];
-            rows->reference[half] = row_top;
-        }
-    }
-    RAPT_EACH (i, SCORES) {
-        float reference = rows->reference[rapt_sum_half(i)];
-        s[i] = rapt_exp(s[i] - (reference == -RAPT_INFINITY ? 0.0f : reference));
-        rows->sum[rapt_sum_half(i)] += s[i];
-    }
+/* What the scores still owe when softmax sees them. */
+RAPT_INLINE float owed_scale(const rapt_problem *p) {
+    return scale_folds(p->scale) ? p->scale : 1.0f;
 }
 
 RAPT_INLINE int64_t slot_row(const latent_forward_arguments *a, const rapt_part *part, int row) {
@@ -95,12 +69,13 @@ RAPT_INLINE int64_t slot_row(const latent_forward_arguments *a, const rapt_part 
 /* A whole tile's statistics are final, and a part's go to its slot of the workspace. */
 RAPT_INLINE void finish_rows(const latent_forward_arguments *a, const rapt_part *part,
                              const running_rows *rows, float gain[2]) {
-    bool leads = !(rapt_lane() & 3);
-    if (part->parts > 1 && rapt_thread() == 0)
+    bool leads = !(rapt_thread_anew() & 3);
+    if (part->parts > 1 && rapt_thread_anew() == 0)
         a->slots.records[rapt_part_slot(0, rapt_block(), part->part)] = *part;
     RAPT_EACH (half, 2) {
-        float sum = rapt_lanes_sum(rows->sum[half], 4), reference = rows->reference[half];
-        int row = rapt_thread_row(half);
+        float sum = rapt_lanes_sum(rows->sum[half], 4),
+              reference = rapt_rounded_product(rows->reference[half], owed_scale(&a->in.p));
+        int row = own_row(half);
         if (row >= part->unit.rows) continue;
         if (part->parts == 1) {
             query q = query_of(a->in.heads, &part->unit, row);
@@ -118,10 +93,7 @@ RAPT_INLINE void write_weights(const float *s, rapt_ring handed) {
     uint32_t words[SCORES / 2];
     pack_pairs(words, s, SCORES, TYPE);
     rapt_wait(AT.handed_empty + 8 * handed.slot, handed.parity ^ 1);
-    RAPT_EACH (step, PANEL_STEPS) {
-        int at = rapt_fragment_offset(LATENT_ROWS, warp_first_row(), step);
-        rapt_stmatrix(AT.handed + handed.slot * LATENT_PANEL_BYTES + at, words + 4 * step, false);
-    }
+    write_panel(AT.handed + handed.slot * LATENT_PANEL_BYTES, own_fragment(), words);
 }
 
 RAPT_INLINE void score_tiles(const latent_forward_arguments *a) {
@@ -131,19 +103,25 @@ RAPT_INLINE void score_tiles(const latent_forward_arguments *a) {
     for (int tile = 0, count = 0; int steps = await_record(tile); tile++) {
         /* The barriers keep AT.queries from the warpgroup's products while it is written. */
         rapt_named_sync(1, RAPT_GROUP_THREADS);
+        if (WIDENS) arrive_as_widener(rings);
         take_rows(rings, PANELS, HELD, queries);
         free_rows(&rings);
         rapt_publish_shared();
         rapt_named_sync(1, RAPT_GROUP_THREADS);
 
-        running_rows rows = {{-RAPT_INFINITY, -RAPT_INFINITY}, {0.0f, 0.0f}};
+        running_rows rows;
+        start_rows(&rows);
+        row_share share;
+        if (WIDENS) fetch_own_row(&a->in, count, &share);
         bool landed = false;
         RAPT_NO_UNROLL
         for (int n = 0; n < steps; n++, count++) {
             /* 1. Make the scores, and let the last step's deferred product follow them. */
             float s[SCORES];
+            if (WIDENS) widen_own_row(rings, &share);
+            if (WIDENS && n + 1 < steps) fetch_own_row(&a->in, count + 1, &share);
             await_keys(rings, true, landed);
-            latent_step step = *step_word(count);
+            bool unusual = step_word(count)->edge | !scale_folds(p->scale);
             multiply_keys(s, rings, PANELS, HELD, queries);
             if (DEFERS && n > 0)
                 warp_arrive(AT.handed_late + 8 * rapt_ring_at(count - 1, HANDED_STAGES).slot);
@@ -153,10 +131,16 @@ RAPT_INLINE void score_tiles(const latent_forward_arguments *a) {
 
             /* 2. Turn them into weights. */
             note made = {{1.0f, 1.0f}, {1.0f, 1.0f}};
-            RAPT_EACH (i, SCORES) s[i] = rapt_rounded_product(s[i], p->scale);
-            hide_scores(&a->in, record_of(tile), step, s);
-            landed = has_landed(rings, true);
-            soften(&rows, s, p->max_logit.type ? 0.0f : SLACK, made.factor);
+            if (__builtin_expect(unusual, 0)) {
+                if (!scale_folds(p->scale)) {
+                    RAPT_EACH (i, SCORES) s[i] = rapt_rounded_product(s[i], p->scale);
+                }
+                hide_scores(&a->in, record_of(tile), *step_word(count), s);
+            }
+            landed = !WIDENS && has_landed(rings, true);
+            if (__builtin_expect(may_exceed(&rows, s, SCORES), 0))
+                move_references(&rows, s, SCORES, owed_scale(p), 0, made.factor);
+            exponentiate(&rows, s, SCORES, owed_scale(p));
 
             /* 3. Hand them to the adders. */
             rapt_ring handed = rapt_ring_at(count, HANDED_STAGES);
@@ -193,7 +177,7 @@ RAPT_INLINE void store_sums(const latent_forward_arguments *a, const rapt_part *
                             column_sums &sums) {
     const rapt_tensor *out = &a->in.p.out;
     RAPT_EACH (half, 2) {
-        int row = 16 * (rapt_thread_anew() / RAPT_LANES & 3) + (rapt_lane() >> 2) + 8 * half;
+        int row = own_row(half);
         int width = row < part->unit.rows ? SUM_COLUMNS : 0;
         query q = query_of(a->in.heads, &part->unit, row);
         bool whole = rapt_uniform(part->parts) == 1;
@@ -256,14 +240,12 @@ RAPT_INLINE void copy_tiles(const latent_forward_arguments *a, int copier) {
     for (int tile = 0, count = 0; int steps = await_record(tile); tile++) {
         copy_queries(in, &in->queries, true, &record_of(tile)->part.unit, copier, &rings);
         free_record(tile);
-        if (STAGED) widen_staged_keys(in, copier, count, steps, &rings);
-        if (WIDENS && !STAGED) widen_keys(in, copier, count, steps, &rings);
+        if (WIDENS) widen_keys(in, copier, count, steps, &rings);
         RAPT_NO_UNROLL
-        for (int n = 0; !WIDENS && n < steps; n++) {
-            if (BOXES) load_boxes(a, copier, count + n, &rings);
-            if (!BOXES) copy_keys(in, copier, count + n, &rings);
+        for (int end = count + steps; count < end; count++) {
+            if (BOXES) load_boxes(a, copier, count, &rings);
+            if (GATHERS) copy_keys(in, copier, count, &rings);
         }
-        count += steps;
     }
     end_copies();
 }
@@ -295,7 +277,6 @@ RAPT_INLINE void forward(const latent_forward_arguments *a) {
         rapt_take_registers(ADDER_REGISTERS);
         add_tiles(a, warp >= 8);
     } else {
-        if (WIDENS && !STAGED) rapt_give_registers(SCORER_REGISTERS);
         if (!WIDENS) rapt_take_registers(SCORER_REGISTERS);
         score_tiles(a);
     }

@@ -12,6 +12,12 @@
 #define SCORES (LATENT_ROWS / 2) /* a thread's registers for a square of 64 */
 #define PANEL_STEPS 4            /* of a product over a panel */
 
+/* As rapt_thread_row, but it takes no register between uses. */
+RAPT_INLINE int own_row(int half) {
+    uint32_t thread = rapt_thread_anew();
+    return (int)(16 * (thread / RAPT_LANES & 3) + (thread % RAPT_LANES >> 2)) + 8 * half;
+}
+
 RAPT_INLINE latent_record *record_of(int tile) {
     return (latent_record *)rapt_shared(AT.planner.records) + (uint32_t)tile % LATENT_RECORDS;
 }
@@ -153,7 +159,7 @@ RAPT_INLINE int plan_steps(const latent_inputs *in, const latent_record *record,
         RAPT_EACH (half, 2) {
             bool seen = rapt_interval_has(all, columns[half]);
             if (LISTS && !seen) columns[half] = RAPT_NO_KEY;
-            if (!LISTS) step.edge |= rapt_any(!seen & (columns[half] >= 0));
+            step.edge |= rapt_any(!seen);
             places[half] = place_of_column(in, record, columns[half]);
         }
         RAPT_EACH (half, 2) step.present[half] = (uint32_t)rapt_ballot(columns[half] >= 0);

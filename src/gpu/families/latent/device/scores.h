@@ -7,23 +7,32 @@
 
 #define PANEL_WORDS (4 * PANEL_STEPS)
 
-RAPT_INLINE int warp_first_row(void) {
-    return 16 * (rapt_warp() & 3);
+/* As rapt_fragment_offset for this warp's rows of a panel, but it takes no register between uses.
+ */
+RAPT_INLINE int own_fragment(void) {
+    uint32_t thread = rapt_thread_anew();
+    return rapt_lane_fragment_offset((int)(thread % RAPT_LANES), LATENT_ROWS,
+                                     (int)(16 * (thread / RAPT_LANES & 3)), 0);
+}
+
+RAPT_INLINE void read_panel(uint32_t *words, int panel, int at) {
+    RAPT_EACH (step, PANEL_STEPS) rapt_ldmatrix(words + 4 * step, panel + (at ^ 32 * step), false);
+}
+
+RAPT_INLINE void write_panel(int panel, int at, const uint32_t *words) {
+    RAPT_EACH (step, PANEL_STEPS) rapt_stmatrix(panel + (at ^ 32 * step), words + 4 * step, false);
 }
 
 /* Takes the rows that have arrived in the rings. The first `held` of their panels go to `words`,
  * and the others to AT.queries. */
 RAPT_INLINE void take_rows(ring_pair rings, int panels, int held, uint32_t *words) {
     RAPT_EACH (back, 2) await_full(rings, !back);
+    int at = own_fragment();
     RAPT_EACH (n, panels) {
         int panel = panels - 1 - n;
         uint32_t *own = words + (panel < held ? panel * PANEL_WORDS : 0);
-        read_fragments(own, panel_at(rings, panel), LATENT_ROWS, warp_first_row(), PANEL_STEPS);
-        RAPT_EACH (step, panel < held ? 0 : PANEL_STEPS) {
-            int at = rapt_fragment_offset(LATENT_ROWS, warp_first_row(), step);
-            rapt_stmatrix(AT.queries + (panel - held) * LATENT_PANEL_BYTES + at, own + 4 * step,
-                          false);
-        }
+        read_panel(own, panel_at(rings, panel), at);
+        if (panel >= held) write_panel(AT.queries + (panel - held) * LATENT_PANEL_BYTES, at, own);
     }
     rapt_pin_words(words, held * PANEL_WORDS);
 }
@@ -75,18 +84,17 @@ RAPT_INLINE void multiply_keys(float (&s)[SCORES], ring_pair rings, int panels, 
 /* Puts -inf in place of each score that is hidden. */
 RAPT_INLINE void hide_scores(const latent_inputs *in, const latent_record *record, latent_step step,
                              float *s) {
-    if (__builtin_expect(!~(step.present[0] & step.present[1]) && !step.edge, 1)) return;
     RAPT_EACH (half, 2) {
         rapt_interval seen = {0, LATENT_ROWS};
         if (!LISTS) {
-            query q = query_of(in->heads, &record->part.unit, rapt_thread_row(half));
+            query q = query_of(in->heads, &record->part.unit, own_row(half));
             seen = rapt_band_row(&record->band, q.index);
             seen = rapt_interval{seen.begin - step.column, seen.end - step.column};
         }
         RAPT_EACH (word, 2) {
             uint32_t bits = step.present[word] & rapt_low_bits(seen.end - 32 * word) &
                             ~rapt_low_bits(seen.begin - 32 * word);
-            bits >>= rapt_thread_column();
+            bits >>= 2 * (rapt_thread_anew() & 3);
             RAPT_EACH (n, SCORES / 2) {
                 if (rapt_sum_half(n) == half && !(bits >> rapt_sum_column(n) & 1))
                     s[word * SCORES / 2 + n] = -RAPT_INFINITY;

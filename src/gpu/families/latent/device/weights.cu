@@ -77,7 +77,7 @@ RAPT_INLINE void make_probabilities(const latent_backward_arguments *a) {
             float s[SCORES];
             multiply_step(s, &rings, PANELS, queries);
             RAPT_EACH (i, SCORES) s[i] = rapt_rounded_product(s[i], p->scale);
-            hide_scores(&a->in, record_of(tile), *step_word(count), s);
+            if (step_word(count)->edge) hide_scores(&a->in, record_of(tile), *step_word(count), s);
             free_places(count);
             RAPT_EACH (i, SCORES) s[i] = rapt_probability(s[i], stats[rapt_sum_half(i)]);
 
@@ -103,7 +103,7 @@ RAPT_INLINE void find_deltas(const latent_inputs *in, const rapt_unit *unit, rin
     RAPT_EACH (back, 2) await_full(rings, !back);
     RAPT_EACH (panel, LATENT_PANELS) {
         uint32_t out[PANEL_WORDS];
-        read_fragments(out, panel_at(rings, panel), LATENT_ROWS, warp_first_row(), PANEL_STEPS);
+        read_panel(out, panel_at(rings, panel), own_fragment());
         RAPT_EACH (i, 2 * PANEL_WORDS) {
             float gradient = rapt_unpack(TYPE, d_out[panel * PANEL_WORDS + i / 2], i % 2);
             dots[i / 2 % 4] =

@@ -1,5 +1,7 @@
-/* The copiers' work over a cache of fp8 rows (rules/fp8_rows.h). They load rows into registers some
- * turns ahead, and widen them into the rings. */
+/* Widens a cache of fp8 rows (rules/fp8_rows.h) into the rings. A warp's work on four rows is
+ * mostly waiting, so seven warps share it. The copiers take 48 of a step's rows, which they stage
+ * in shared memory. The scorer, which would otherwise idle, takes the other 16 through its
+ * registers. */
 #ifndef RAPT_LATENT_WIDENERS_H
 #define RAPT_LATENT_WIDENERS_H
 
@@ -8,7 +10,8 @@
 
 #define NARROW_PANELS (PANELS - 1)
 #define GROUP_PANELS (RAPT_ROW_GROUP(CACHE_TYPE) / 64)
-#define TURNS_AHEAD 3
+#define WIDENED_TURNS 4
+#define COPIERS_ROWS (4 * LATENT_COPIERS * WIDENED_TURNS)
 
 /* A lane's eight columns of each panel of a row. `scales` are the row's own bytes. */
 typedef struct row_share {
@@ -53,6 +56,26 @@ RAPT_INLINE void widen_row(ring_pair rings, int row, const row_share *share) {
     *(rapt_bytes16 *)rapt_shared(panel_at(rings, NARROW_PANELS) + to) = share->wide;
 }
 
+RAPT_INLINE int scorers_row(void) {
+    return COPIERS_ROWS + (rapt_thread() >> 3);
+}
+
+RAPT_INLINE void fetch_own_row(const latent_inputs *in, int count, row_share *share) {
+    fetch_row(in, await_places(count)[scorers_row()], share);
+}
+
+/* The scorer's warps arrive for the queries too. */
+RAPT_INLINE void arrive_as_widener(ring_pair rings) {
+    rapt_warp_barrier();
+    RAPT_EACH (back, 2) warp_arrive(full_barrier(rings, !back));
+}
+
+RAPT_INLINE void widen_own_row(ring_pair rings, const row_share *share) {
+    RAPT_EACH (back, 2) await_empty(rings, !back);
+    widen_row(rings, scorers_row(), share);
+    arrive_as_widener(rings);
+}
+
 /* A staged row is its narrow part, its wide part, and the aligned 16 bytes that hold its scales. */
 #define STAGED_WIDE (64 * NARROW_PANELS)
 #define STAGED_SCALES (STAGED_WIDE + RAPT_PANEL_BYTES)
@@ -82,8 +105,9 @@ RAPT_INLINE void read_staged_row(int staged, bool odd, row_share *share) {
 
 /* A round widens the rows that the round before staged. Every turn commits a group of copies, so
  * that a wait for all but the last few finds its rows. */
-RAPT_INLINE void widen_staged_keys(const latent_inputs *in, int copier, int count, int steps,
-                                   ring_pair *rings) {
+RAPT_INLINE void widen_keys(const latent_inputs *in, int copier, int count, int steps,
+                            ring_pair *rings) {
+    RAPT_ASSUME(WIDENED_TURNS == 2 * LATENT_STAGED_TURNS, "a step is two rounds");
     const int turns = LATENT_STAGED_TURNS;
     uint32_t odd = 0; /* bit n: turn n's scales are the second half of their 16 bytes */
     RAPT_NO_UNROLL
@@ -99,47 +123,18 @@ RAPT_INLINE void widen_staged_keys(const latent_inputs *in, int copier, int coun
             int row = copied_row(copier, ends_step * turns + n);
             int next = copied_row(copier, !ends_step * turns + n);
             int staged = AT.staging + copied_row(copier, n) * LATENT_STAGING_PITCH;
-            bool refills = stages && next < LATENT_ROWS;
-            rapt_place at = refills ? places_of(next_count)[next] : rapt_place{-1, 0};
+            rapt_place at = stages ? places_of(next_count)[next] : rapt_place{-1, 0};
             row_share share;
             rapt_copy_wait(LATENT_STAGED_TURNS - 1);
             rapt_warp_barrier();
             read_staged_row(staged, odd >> n & 1, &share);
             rapt_warp_barrier();
-            if (refills) stage_row(in, at, staged);
+            if (stages) stage_row(in, at, staged);
             rapt_copy_commit();
             odd = (odd & ~(1U << n)) | (at.token & 1) << n;
-            if (widens && row < LATENT_ROWS) widen_row(*rings, row, &share);
+            if (widens) widen_row(*rings, row, &share);
         }
         if (!ends_step) free_places(next_count);
-        if (!widens || !ends_step) continue;
-        RAPT_EACH (back, 2) rapt_arrive(full_barrier(*rings, !back));
-        advance_rings(rings);
-    }
-}
-
-/* A round widens the rows that the round before fetched. */
-RAPT_INLINE void widen_keys(const latent_inputs *in, int copier, int count, int steps,
-                            ring_pair *rings) {
-    RAPT_ASSUME(COPIER_TURNS == 2 * TURNS_AHEAD, "a step is two rounds");
-    row_share shares[TURNS_AHEAD] = {};
-    RAPT_NO_UNROLL
-    for (int round = -1; round < 2 * steps; round++) {
-        bool widens = round >= 0, fetches = round + 1 < 2 * steps, ends_step = round & 1;
-        int fetched = count + (round + 1) / 2;
-        if (fetches && ends_step) await_places(fetched);
-        RAPT_EACH (back, 2) {
-            if (!ends_step) await_empty(*rings, !back);
-        }
-        RAPT_EACH (n, TURNS_AHEAD) {
-            int row = copied_row(copier, ends_step * TURNS_AHEAD + n);
-            int next = copied_row(copier, !ends_step * TURNS_AHEAD + n);
-            rapt_place at =
-                fetches && next < LATENT_ROWS ? places_of(fetched)[next] : rapt_place{-1, 0};
-            if (widens && row < LATENT_ROWS) widen_row(*rings, row, &shares[n]);
-            fetch_row(in, at, &shares[n]);
-        }
-        if (!ends_step) free_places(fetched);
         if (!widens || !ends_step) continue;
         RAPT_EACH (back, 2) rapt_arrive(full_barrier(*rings, !back));
         advance_rings(rings);
