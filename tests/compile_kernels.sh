@@ -29,6 +29,9 @@ latent='--arch sm_90 --heads-q 128 --heads-kv 1 --dim-qk 576 --dim-v 512 --v-in-
 compile "$@" $latent --match 'latent*' --indices 2048
 compile "$@" $latent --match 'latent_forward*' --passes fwd --page 64
 compile "$@" $latent --match 'latent_forward*' --passes fwd --page 64 --indices 2048 --fp8-rows 656
+compile "$@" --arch sm_90 --match 'brief*' --batch 384 --len 384 --dim 32 --bias 1xHxQxK
+compile "$@" --arch sm_90,sm_120 --match 'brief*' --batch 4096 --len 49 --dim 32 --bias 1xHxQxK
+compile "$@" --arch sm_80,sm_90 --match 'brief*' --batch 4096 --len 16
 compile "$@" --arch sm_90,gfx942 --match 'prefix*' --batch 2 --page 16 --shared-prefix 512
 compile "$@" --arch sm_90,gfx942 --match '*fn*' --passes fwd --score-mod 'score + t[q_idx - kv_idx]' \
     --mask-mod 'q_idx >= kv_idx' --captured t:bf16:1k

@@ -29,6 +29,7 @@ RARE_CASES = (
     "--dim 128 --kernels family=blackwell",
     "--passes bwd --bias 1xHxQxK",
     "--passes fwd --heads 64 --heads-kv 1 --len-q 1 --len-k 4096",
+    "--batch 4096 --len 16",
     "--batch 4096 --len 49 --dim 32 --bias 1xHxQxK",
     "--indices 4 --kernels family=portable",
     "--indices 4 --key-block 64",

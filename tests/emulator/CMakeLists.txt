@@ -85,6 +85,8 @@ rapt_emulated_test(sm_86 ${check} --device cuda:1 --only dims)
 rapt_emulated_test(sm_90 ${check} --device cuda:2 --only dims)
 rapt_emulated_test(gfx950 ${check} --device hip:3 --only dims,fp8)
 rapt_emulated_test(gfx90a ${check} --device hip:4 --only d128,decode-paged)
+rapt_emulated_test(brief $<TARGET_FILE:${program}> check ${CMAKE_CURRENT_SOURCE_DIR}/brief.tsv
+                   --every-row --device cuda:0)
 # The Python tests run lists of keys on the other two layouts.
 set(lists $<TARGET_FILE:${program}> check ${PROJECT_SOURCE_DIR}/tests/lists.tsv --every-row)
 rapt_emulated_test(lists_gfx1100 ${lists} --device hip:1 --only tokens,odd-blocks,fp32,pages)
