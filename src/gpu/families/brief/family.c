@@ -26,7 +26,7 @@ static rapt_features takes(const rapt_target *target, rapt_pass pass) {
     return pass == RAPT_FORWARD ? both : both | RAPT_FEATURE(D_LSE) | RAPT_FEATURE(D_BIAS);
 }
 
-/* Whether the kernels can move its rows. They keep strides in 32 bits. */
+/* Whether it can be a rapt_brief_rows. */
 static bool is_movable(const rapt_tensor *t, int64_t dim) {
     return rapt_type_size(t->type) == 2 && rapt_is_wide(t, (int)dim) &&
            (uint64_t)(t->stride[0] | t->stride[1] | t->stride[2]) <= INT32_MAX;
@@ -49,18 +49,14 @@ static const char *narrow_tensor(const rapt_problem *p) {
 #undef WIDE
 }
 
-static bool is_summed(const rapt_problem *p, int axis) {
-    const int64_t extents[] = {p->batch, p->len_q, p->heads_q, p->len_k};
-    return !p->d_bias.stride[axis] && extents[axis] > 1;
-}
-
 static const char *unsummable_bias(const rapt_problem *p, const rapt_brief_shape *s) {
     if (!p->d_bias.type) return NULL;
-    bool summed = is_summed(p, RAPT_BATCH_AXIS) || is_summed(p, RAPT_HEAD_AXIS);
     bool fits = s->bias_gradient == RAPT_BRIEF_SUMS_D_BIAS
-                    ? p->batch == 1 || is_summed(p, RAPT_BATCH_AXIS)
-                    : !summed;
-    if (fits && !is_summed(p, RAPT_TOKEN_AXIS) && !is_summed(p, RAPT_LAST_AXIS)) return NULL;
+                    ? p->batch == 1 || rapt_brief_sums_along(p, RAPT_BATCH_AXIS)
+                    : rapt_brief_bias_gradient(p) == RAPT_BRIEF_WRITES_D_BIAS;
+    if (fits && !rapt_brief_sums_along(p, RAPT_TOKEN_AXIS) &&
+        !rapt_brief_sums_along(p, RAPT_LAST_AXIS))
+        return NULL;
     return "d_bias may be summed only over the batch, or the batch and the heads, as when planned";
 }
 
@@ -76,7 +72,7 @@ static const char *refusal(const rapt_target *target, const rapt_problem *p, rap
     if (p->len_k > RAPT_BRIEF_MOST_KEYS) return "it takes at most 1024 keys";
     if (p->dim_qk > RAPT_BRIEF_MOST_DIM || p->dim_v > RAPT_BRIEF_MOST_DIM)
         return "head dims must be at most 128";
-    if ((double)p->batch * (double)p->heads_q * (double)(p->len_q / 16 + 1) > 1 << 24)
+    if ((double)p->batch * (double)p->heads_q * rapt_ceil_div((int)p->len_q, 16) > 1 << 24)
         return "there are too many tiles to number";
     rapt_brief_shape s;
     if (!rapt_brief_shape_for(target, p, pass, &(rapt_settings){0}, &s))
@@ -123,8 +119,8 @@ static int quickest_walk(int length, int64_t walkers, int64_t slots, double star
 }
 
 /* A short walk lets the card deal blocks out as others end, which uses its memory best. That pays
- * unless a block has much to keep, or too few others run beside it to hide its start. Returns 0 for
- * one of the quickest. */
+ * unless a block has much to keep, or too few others run beside it to hide its start. Returns the
+ * longest walk, or 0 for no limit. */
 static int short_walk(const rapt_problem *p, const rapt_brief_shape *s) {
     if (s->occupancy == 1 || s->key_tiles > 1 || rapt_brief_is_shared(p, &p->bias)) return 0;
     if (s->keeps_keys) return s->backward ? 0 : 6;
@@ -154,7 +150,7 @@ static int64_t lay_out(const rapt_choice *choice, const rapt_problem *p, rapt_br
     a->walk = quickest_walk(a->walk_end, walkers, slots, s->backward ? 3.0 : 1.0, c->most_blocks);
     if (c->walk) {
         int most_shares = rapt_max((int)(c->most_blocks / walkers), 1);
-        a->walk = rapt_max(c->walk, rapt_ceil_div(a->walk_end, most_shares));
+        a->walk = rapt_clamp(c->walk, rapt_ceil_div(a->walk_end, most_shares), a->walk_end);
     } else if (short_walk(p, s)) {
         a->walk = rapt_min(a->walk, short_walk(p, s));
     }
@@ -201,19 +197,20 @@ static rapt_status choose(const rapt_problem *p, rapt_settings *settings, rapt_c
     config *c = (config *)choice->config;
     bool fits = rapt_brief_shape_for(&choice->target, p, choice->pass, settings, &c->shape);
     c->walk = rapt_setting(settings, "walk", 0);
-    const char *reason = !fits         ? "the tile does not fit on chip, or suit groups"
-                         : c->walk < 0 ? "walk is negative"
-                                       : unsuited(p, &c->shape);
+    const rapt_brief_shape *s = &c->shape;
+    const char *reason =
+        !fits || c->walk < 0 ? "one is out of range, or they do not fit on chip" : unsuited(p, s);
     if (reason) {
         return rapt_fail(RAPT_UNSUPPORTED,
-                         "the brief kernels cannot take warps=%d,key_blocks=%d,walk=%d: %s",
-                         c->shape.warps, c->shape.key_blocks, c->walk, reason);
+                         "the brief kernels cannot take warps=%d,key_blocks=%d,groups=%d,walk=%d,"
+                         "occupancy=%d: %s",
+                         s->warps, s->key_blocks, s->groups, c->walk, s->occupancy, reason);
     }
-    rapt_brief_variant(p, &c->shape, &choice->variants[MAIN]);
+    rapt_brief_variant(p, s, &choice->variants[MAIN]);
     c->most_blocks = 1 << 30;
     rapt_brief_arguments a;
     int64_t blocks = lay_out(choice, p, &a);
-    if (c->shape.backward) reserve_sums(p, blocks, a.walk < a.walk_end, choice);
+    if (s->backward) reserve_sums(p, blocks, a.walk < a.walk_end, choice);
     return RAPT_OK;
 }
 

@@ -5,7 +5,8 @@
 
 #include <string.h>
 
-enum { MOST_WARPS = 16, MOST_HELD_BLOCKS = 12 /* of dBias, in a warp's registers */ };
+enum { MOST_WARPS = 16, MOST_OCCUPANCY = 16 };
+enum { MOST_HELD_BLOCKS = 12 }; /* of dBias, in a warp's registers */
 
 static int blocks_of(int64_t count) {
     return rapt_max(rapt_ceil_div((int)count, 16), 1);
@@ -20,7 +21,7 @@ static bool sums_d_bias(const rapt_brief_shape *s) {
     return s->bias_gradient == RAPT_BRIEF_SUMS_D_BIAS;
 }
 
-/* Backward gains nothing by them at head dim 64. */
+/* Whether the head dim suits wgmma. Backward gains nothing by it at 64. */
 static bool has_groups(const rapt_target *target, const rapt_brief_shape *s) {
     return !strcmp(target->arch, "sm_90") && (s->dim == 32 || (s->dim == 64 && !s->backward));
 }
@@ -41,22 +42,19 @@ static void derive(const rapt_target *target, const rapt_problem *p, rapt_brief_
         s->steps = s->key_tiles = key_tiles;
         return;
     }
-    int64_t steps = (int64_t)rapt_group_size(p) * query_tiles;
+    int steps = rapt_group_size(p) * query_tiles;
     bool holds = steps * s->key_blocks <= MOST_HELD_BLOCKS;
     s->key_tiles = rapt_min(key_tiles, 2);
     s->keeps_keys = steps > 1 && !(shared && holds) && !sums_d_bias(s);
-    s->steps = s->keeps_keys ? 1 : steps > MOST_HELD_BLOCKS ? MOST_HELD_BLOCKS + 1 : (int)steps;
+    s->steps = s->keeps_keys ? 1 : rapt_min(steps, MOST_HELD_BLOCKS + 1);
 }
 
 /* A thread's registers, fitted to what the compiler needs for no spill. */
 static int registers(const rapt_target *target, const rapt_problem *p, const rapt_brief_shape *s) {
     rapt_features has = rapt_features_of(p);
     int scores = 8 * s->key_blocks, rows = s->dim / 2;
-    int count = (s->backward ? 56 : 52) + (rapt_needs_more_registers(target) ? 16 : 0) +
-                (p->score_mod               ? 24
-                 : has & RAPT_HOOK_FEATURES ? 8
-                                            : 0) +
-                (s->bias_type ? 8 : 0);
+    int count = (s->backward ? 56 : 52) + (rapt_needs_more_registers(target) ? 16 : 0);
+    count += (s->bias_type ? 8 : 0) + (has & RAPT_HOOK_FEATURES ? 8 : 0) + (p->score_mod ? 16 : 0);
     if (!s->backward) return count + scores * (s->key_tiles > 1 ? 5 : 4) / 4 + rows + rows / 2;
     int patches = rapt_ceil_div(2 * s->key_blocks, s->warps) * rows;
     int first_half = scores * (RAPT_HAS_DERIVATIVE(has) ? 2 : 1) + rows + rows / 2;
@@ -72,7 +70,7 @@ static int occupancy(const rapt_target *target, const rapt_problem *p, const rap
     int needed = (registers(target, p, s) + 7) / 8 * 8;
     if (needed > 256 || (s->backward && s->steps * s->key_blocks > MOST_HELD_BLOCKS)) return 0;
     int by_memory = (target->shared_bytes + 1024) / (rapt_brief_map_of(*s).end + 1024);
-    return rapt_min(rapt_min(by_memory, 512 / needed * 4 / s->warps), 16);
+    return rapt_min(rapt_min(by_memory, 512 / needed * 4 / s->warps), MOST_OCCUPANCY);
 }
 
 /* Of 8 and 12 warps, those that leave the fewest idle. */
@@ -114,15 +112,11 @@ bool rapt_brief_shape_for(const rapt_target *target, const rapt_problem *p, rapt
                           rapt_settings *settings, rapt_brief_shape *s) {
     *s = (rapt_brief_shape){.backward = pass == RAPT_BACKWARD,
                             .dim = 16 * blocks_of(p->dim_qk > p->dim_v ? p->dim_qk : p->dim_v),
+                            .bias_gradient = rapt_brief_bias_gradient(p),
                             .bias_type = (int)p->bias.type};
     if (p->mask.type)
         s->masks =
             p->mask.stride[RAPT_TOKEN_AXIS] ? RAPT_BRIEF_MASKS_SCORES : RAPT_BRIEF_MASKS_KEYS;
-    if (p->d_bias.type) {
-        bool summed = (!p->d_bias.stride[RAPT_BATCH_AXIS] && p->batch > 1) ||
-                      (!p->d_bias.stride[RAPT_HEAD_AXIS] && p->heads_q > 1);
-        s->bias_gradient = summed ? RAPT_BRIEF_SUMS_D_BIAS : RAPT_BRIEF_WRITES_D_BIAS;
-    }
     prefer(target, p, s);
     shrink(target, p, s);
     s->warps = rapt_setting(settings, "warps", s->warps);
@@ -135,7 +129,7 @@ bool rapt_brief_shape_for(const rapt_target *target, const rapt_problem *p, rapt
     s->groups = rapt_setting(settings, "groups", s->groups);
     if (s->groups && (s->groups != 1 || !may_group(target, s))) return false;
     s->occupancy = rapt_setting(settings, "occupancy", occupancy(target, p, s));
-    return s->occupancy > 0;
+    return s->occupancy > 0 && s->occupancy <= MOST_OCCUPANCY;
 }
 
 void rapt_brief_variant(const rapt_problem *p, const rapt_brief_shape *s, rapt_variant *v) {

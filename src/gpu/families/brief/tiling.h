@@ -14,6 +14,18 @@ static inline bool rapt_brief_is_shared(const rapt_problem *p, const rapt_tensor
            (t->stride[RAPT_TOKEN_AXIS] || p->len_q == 1);
 }
 
+static inline bool rapt_brief_sums_along(const rapt_problem *p, int axis) {
+    const int64_t extents[] = {p->batch, p->len_q, p->heads_q, p->len_k};
+    return !p->d_bias.stride[axis] && extents[axis] > 1;
+}
+
+static inline int rapt_brief_bias_gradient(const rapt_problem *p) {
+    if (!p->d_bias.type) return RAPT_BRIEF_NO_D_BIAS;
+    bool summed =
+        rapt_brief_sums_along(p, RAPT_BATCH_AXIS) || rapt_brief_sums_along(p, RAPT_HEAD_AXIS);
+    return summed ? RAPT_BRIEF_SUMS_D_BIAS : RAPT_BRIEF_WRITES_D_BIAS;
+}
+
 /* Returns whether it fits the registers and the shared memory. */
 bool rapt_brief_shape_for(const rapt_target *target, const rapt_problem *problem, rapt_pass pass,
                           rapt_settings *settings, rapt_brief_shape *shape);
