@@ -72,7 +72,8 @@ static const char *refusal(const rapt_target *target, const rapt_problem *p, rap
     if (p->len_k > RAPT_BRIEF_MOST_KEYS) return "it takes at most 1024 keys";
     if (p->dim_qk > RAPT_BRIEF_MOST_DIM || p->dim_v > RAPT_BRIEF_MOST_DIM)
         return "head dims must be at most 128";
-    if ((double)p->batch * (double)p->heads_q * rapt_ceil_div((int)p->len_q, 16) > 1 << 24)
+    if ((double)rapt_max((int)p->batch, 1) * (double)p->heads_q * rapt_ceil_div((int)p->len_q, 16) >
+        1 << 24)
         return "there are too many tiles to number";
     rapt_brief_shape s;
     if (!rapt_brief_shape_for(target, p, pass, &(rapt_settings){0}, &s))
