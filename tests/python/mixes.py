@@ -81,6 +81,8 @@ class Suite:
     free: dict
     # Serving suites have caches and no backward pass.
     serving: bool = field(default=False)
+    # The two tangent passes are checked in place of forward and backward.
+    tangents: bool = field(default=False)
 
     @functools.cached_property
     def configurations(self):
@@ -150,6 +152,15 @@ SUITES = {
         serving=True,
     ),
     "serving": Suite(SERVING, SERVING_FREE, serving=True),
+    # Their bound comes from unfused attention's largest error, so it needs many scores. It has no
+    # term for the rounding of q.k, which is what limits fp32.
+    "tangents": Suite(
+        TRAINING
+        | {"type": ("bf16", "fp16"), "dims": ALIGNED_DIMS[:2] + WIDE_DIMS[2:4]}
+        | dict.fromkeys(("dropout", "fp32_results", "max_logit"), (False,)),
+        TRAINING_FREE | {"probs": (False,), "lengths": ("whole", "packed"), "shortest": (16,)},
+        tangents=True,
+    ),
     # More choices, all drawn freely. Nearly every mix needs kernels of its own on a GPU.
     "training-wide": Suite(
         {"type": TRAINING["type"], "dims": WIDE_DIMS},
@@ -203,7 +214,7 @@ class Mix:
     """Builds one problem. Whatever lies outside a sequence is NaN."""
 
     def __init__(self, suite, seed, longest):
-        self.choices = suite.choices(seed)
+        self.choices, self.tangents = suite.choices(seed), suite.tangents
         self.c = c = SimpleNamespace(
             **dict.fromkeys((*TRAINING, *SERVING, *LISTS, "function")) | self.choices
         )
@@ -262,7 +273,7 @@ class Mix:
         """Often at the edge of a tile."""
         edge = self.rng.choice((0, 64, 64, 128, 128, 192, 256, 384, 512)) + self.rng.randint(-1, 1)
         at_edge = self.coin() and 0 < edge <= self.longest
-        return edge if at_edge else max(self.upto(self.longest), 1)
+        return max(edge if at_edge else self.upto(self.longest), self.choices.get("shortest", 1))
 
     def layout(self):
         return self.rng.choice(LAYOUTS if self.c.misaligned else LAYOUTS[:3])

@@ -1,6 +1,6 @@
 """Checks seeded mixes of options against the oracle, in parallel, and reports those that fail.
 
-python tests/python/soak.py gpu hopper portable --count 10000 --compete
+python tests/python/soak.py gpu hopper portable --count 1000 --compete
 python tests/python/soak.py cpu --suite serving --seed 17      # one mix, with its arguments
 """
 
@@ -19,28 +19,36 @@ import torch
 
 import guarded
 import rapt
+import tangents
 from mixes import SUITES, Mix
 from targets import TARGETS, PredictedRefusal, compare
 
-# By family.
-DEFAULT_SUITES = {
-    "blackwell": "blackwell",
-    "brief": "brief",
-    "hopper": "aligned",
-    "decode": "aligned",
+# What each family takes, with its usual suite first. The default choice takes them all.
+FEATURES = ("one-function", "lists", "latent", "blocks")
+EVERY_FEATURE = ("training", "serving", "tangents")
+EVERY_FEATURE += tuple(f"{use}-{name}" for name in FEATURES for use in ("training", "serving"))
+FAMILY_SUITES = {
+    None: (*EVERY_FEATURE, "aligned", "brief", "pieces"),
+    "portable": EVERY_FEATURE,
+    "blackwell": ("blackwell", "blackwell-serving"),
+    "brief": ("brief",),
+    "hopper": ("aligned",),
+    "decode": ("aligned",),
 }
 HANG_SECONDS = 300
 ROUND = 500
 
 
 def make(target, suite, seed, longest=None):
-    suite = suite or DEFAULT_SUITES.get(target.family, "training")
+    suite = suite or FAMILY_SUITES[target.family][0]
     usual = 400 if target.device == "cuda" else 140
     return Mix(SUITES[suite], seed, longest or usual)
 
 
 def check(target, mix, seed):
     """Raises if the mix's results are wrong. Returns the names of the kernels that ran."""
+    if mix.tangents:
+        return tangents.check_call(target, mix.call, seed)
     if target.name == "cpu":  # each instruction set takes its turn
         families = rapt.devices()[0].families
         kernels = f"family={families[seed // 23 % len(families)]},workers={1 + seed % 3}"
@@ -73,7 +81,7 @@ def competing_stream():
         thread.join()
 
 
-def work(name, seeds, arguments, deadline):
+def work(name, suite, seeds, arguments, deadline):
     """Prints each failure at once, since a hang or a time limit may end the run."""
     target, counts, ran = TARGETS[name], collections.Counter(), set()
     if time.time() > deadline:
@@ -84,7 +92,7 @@ def work(name, seeds, arguments, deadline):
             if time.time() > deadline:
                 counts["not reached"] += 1
                 continue
-            mix = make(target, arguments.suite, seed, arguments.longest)
+            mix = make(target, suite, seed, arguments.longest)
             faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
             try:
                 ran.update(check(target, mix, seed))
@@ -94,7 +102,8 @@ def work(name, seeds, arguments, deadline):
             except Exception as error:
                 counts["WRONG"] += 1
                 if counts["WRONG"] <= arguments.show:
-                    print(f"{name} --seed {seed}: {mix}\n    {str(error)[:600]}", flush=True)
+                    replay = f"{name} --suite {suite} --seed {seed}"
+                    print(f"{replay}: {mix}\n    {str(error)[:600]}", flush=True)
                 if not isinstance(error, AssertionError | ValueError | rapt.UnsupportedError):
                     counts["not reached"] += len(seeds) - seeds.index(seed) - 1
                     break
@@ -103,13 +112,16 @@ def work(name, seeds, arguments, deadline):
 
 
 def tasks(arguments):
-    """A task's seeds share kernels, so few are compiled twice. The targets advance together."""
+    """A task's seeds share kernels, so few are compiled twice. The suites advance together."""
+    runs = [
+        (name, suite, len(SUITES[suite].configurations))
+        for name in arguments.targets
+        for suite in ([arguments.suite] if arguments.suite else FAMILY_SUITES[TARGETS[name].family])
+    ]
     for first in range(0, arguments.count, ROUND):
-        for name in arguments.targets:
-            suite = SUITES[arguments.suite or DEFAULT_SUITES.get(TARGETS[name].family, "training")]
-            step = len(suite.configurations)
-            seeds = range(arguments.first, arguments.first + arguments.count)[first : first + ROUND]
-            yield from ((name, seeds[start::step]) for start in range(min(step, len(seeds))))
+        seeds = range(arguments.first, arguments.first + arguments.count)[first : first + ROUND]
+        for start in range(len(seeds)):
+            yield from ((*run, seeds[start::step]) for *run, step in runs if start < step)
 
 
 def add_up(results, targets):
@@ -138,8 +150,8 @@ def show(target, arguments):
 def parse(argv):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("targets", nargs="+", choices=TARGETS)
-    parser.add_argument("--suite", choices=SUITES, help="by default, one that suits each target")
-    parser.add_argument("--count", type=int, default=500, help="mixes for each target")
+    parser.add_argument("--suite", choices=SUITES, help="by default, all that suit each target")
+    parser.add_argument("--count", type=int, default=500, help="mixes of each suite")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--seed", type=int, help="run only this mix, and print its arguments")
     parser.add_argument("--longest", type=int, help="the most tokens in a sequence")
@@ -167,7 +179,7 @@ def main(argv=None):
             totals = add_up((task.result() for task in ended), arguments.targets)
     for name, (counts, ran) in totals.items():
         print(f"{name}: {len(ran)} kernels;", "; ".join(f"{n} {x}" for x, n in counts.items() if n))
-    return int(any(counts["right"] < arguments.count for counts, _ in totals.values()))
+    return int(any(counts["right"] < counts.total() for counts, _ in totals.values()))
 
 
 if __name__ == "__main__":

@@ -67,6 +67,12 @@ def test_mixes_with_lists_of_keys(target, use, kind, usual, emulated):
     assert not refused or target.family == "latent"
 
 
+def test_mixes_in_the_tangent_passes(target):
+    if target.family not in (None, "portable"):
+        pytest.skip(f"{target.family} leaves some or all of them to the portable family")
+    assert_right(target, "tangents", range(60 if target.name == "cpu" else sample(target, 12, 2)))
+
+
 @pytest.mark.parametrize("use", ["training", "serving"])
 def test_mixes_with_one_pair_of_functions(target, use):
     seeds = range(sample(target, 40, 16))
