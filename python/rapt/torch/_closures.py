@@ -11,7 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_PLAIN = frozenset((type(None), bool, int, str, torch.dtype, torch.device))
+
+class Fixed(int):
+    """A number that a kernel is compiled for, although a function captures it."""
+
+
+_PLAIN = frozenset((type(None), bool, int, Fixed, str, torch.dtype, torch.device))
 _STEADY_MODULES = frozenset(("math", "operator", "_operator", "functools", "torch"))
 # Through these a function could reach what is not described here.
 _OPEN_BUILTINS = frozenset(("eval", "exec", "globals", "input", "open", "vars", "__import__"))

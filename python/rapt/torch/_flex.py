@@ -2,6 +2,7 @@
 
 import logging
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from rapt._lists import marked, within_counts
 from rapt._memo import MaskMemo
 from rapt._native import UnsupportedError
 from rapt.torch import _calls
+from rapt.torch._closures import Fixed
 
 _PARTIAL, _FULL = 1, 2
 _NO_BLOCKS = 1 << 30  # the block size of a BlockMask that PyTorch makes for "no mask"
@@ -53,8 +55,11 @@ def _kept_table(mask: Any, columns: int) -> _Tables:
     return _tables[mask][2]
 
 
-def _block_of(index: Any, size: int) -> Any:
-    return index // size if size & (size - 1) else index >> size.bit_length() - 1
+def _blocks_of(size: int) -> Callable[[Any], Any]:
+    """Knowing the size, a kernel reads the table once for a run of scores."""
+    fixed = int if is_compiling() else Fixed
+    divisor, shift = fixed(size), fixed(size.bit_length() - 1)
+    return (lambda index: index // divisor) if size & (size - 1) else (lambda index: index >> shift)
 
 
 def _mask_options(mask: Any, query: Tensor, key: Tensor) -> dict[str, Any]:
@@ -75,12 +80,11 @@ def _mask_options(mask: Any, query: Tensor, key: Tensor) -> dict[str, Any]:
             f"but query has {tuple(query.shape[:2])}"
         )
     by_batch, by_head = table.size(0) > 1, table.size(1) > 1
+    row_of, column_of = _blocks_of(height), _blocks_of(width)
 
     def keeps(b: Any, h: Any, i: Any, j: Any) -> Any:
-        kind = table[
-            b if by_batch else 0, h if by_head else 0, _block_of(i, height), _block_of(j, width)
-        ]
-        return (kind == _FULL) | ((kind == _PARTIAL) & mask_mod(b, h, i, j))
+        kind = table[b if by_batch else 0, h if by_head else 0, row_of(i), column_of(j)]
+        return (kind > _PARTIAL) | ((kind == _PARTIAL) & mask_mod(b, h, i, j))
 
     if min(height, width) > _SMALL_BLOCKS or shown.shape[2:] != (rows, columns):
         return {"mask_mod": keeps}

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from rapt._native import UnsupportedError
 from rapt._types import Named
-from rapt.torch._closures import Closure
+from rapt.torch._closures import Closure, Fixed
 from rapt.torch._meanings import arguments
 from rapt.torch._symbols import BOOL, TYPE_NAMES, Symbol, symbol
 
@@ -55,7 +55,7 @@ class _Printer:
         if isinstance(x, float) and abs(x) > torch.finfo(torch.float32).max:
             x = math.copysign(math.inf, x)
         is_fixed = isinstance(x, bool) or x in (0, 1) or not math.isfinite(x) or self.is_literal(x)
-        if is_fixed or len(self.numbers) == _MOST_NUMBERS:
+        if is_fixed or isinstance(x, Fixed) or len(self.numbers) == _MOST_NUMBERS:
             return _literal(x)
         self.numbers[name := f"number{len(self.numbers)}"] = x
         return name
