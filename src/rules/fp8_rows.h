@@ -19,6 +19,8 @@
 #define RAPT_ROW_BYTES(type) ((type) == RAPT_ROWS_656 ? 656 : 584)
 #define RAPT_ROW_NARROW_DIM(type) ((type) == RAPT_ROWS_656 ? 512 : 448)
 #define RAPT_ROW_DIM(type) (RAPT_ROW_NARROW_DIM(type) + RAPT_ROW_WIDE_DIM)
+/* Where the wide part lies, from the narrow one. */
+#define RAPT_ROW_WIDE_BYTE(type) ((type) == RAPT_ROWS_656 ? 528 : 448)
 /* The narrow values that share a scale. */
 #define RAPT_ROW_GROUP(type) ((type) == RAPT_ROWS_656 ? 128 : 64)
 
@@ -35,12 +37,11 @@ RAPT_INLINE rapt_fp8_row rapt_fp8_row_at(const rapt_tensor *cache, int type, int
     if (type == RAPT_ROWS_656) {
         row.narrow = entry + place.token * cache->stride[RAPT_TOKEN_AXIS];
         row.scales = row.narrow + 512;
-        row.wide = (uint16_t *)(row.narrow + 528);
     } else {
         row.narrow = entry + (int64_t)place.token * 576;
         row.scales = entry + page_size * 576 + (int64_t)place.token * 8;
-        row.wide = (uint16_t *)(row.narrow + 448);
     }
+    row.wide = (uint16_t *)(row.narrow + RAPT_ROW_WIDE_BYTE(type));
     return row;
 }
 

@@ -47,9 +47,9 @@ RAPT_INLINE void store_staged(const float *sum, int dim, int type, int staging, 
  * a multiple of 8, or 0 if the row does not exist. All lanes take part. */
 RAPT_INLINE void store_row(const float *sum, int dim, int half, int type, void *data, int64_t row,
                            int width) {
-    int lane = rapt_lane();
+    int lane = (int)(rapt_thread_anew() % RAPT_LANES);
     if (type == RAPT_F32) {
-        float *to = (float *)data + row + rapt_thread_column();
+        float *to = (float *)data + row + 2 * (lane & 3);
         RAPT_UNROLL
         for (int column = 0; column < dim; column += 8) {
             const float *x = sum + column / 2 + 2 * half;

@@ -21,10 +21,8 @@
 #define LATENT_RECORDS 2
 #define LATENT_PLACE_SLOTS 3
 
-/* A copier keeps this many turns of fp8 rows on their way (wideners.h). */
-#define LATENT_STAGED_TURNS 2
-#define LATENT_STAGED_ROWS (4 * LATENT_COPIERS * LATENT_STAGED_TURNS)
-#define LATENT_STAGING_PITCH 672
+/* Of staged fp8 rows (wideners.h). With it, two rows that are read together share no bank. */
+#define LATENT_STAGING_PITCH 576
 
 /* Rows at `base`, numbered by two indices. */
 typedef struct latent_source {
@@ -96,10 +94,11 @@ typedef struct latent_shape {
     int staged;        /* fp8 rows wait in shared memory to be widened */
 } latent_shape;
 
-/* Forward's scorer holds six panels of Q in registers, or two where fp8 rows need the rest. */
+/* Forward's scorer holds six panels of Q in registers, or five where the adders need the rest to
+ * widen fp8 rows. */
 RAPT_INLINE latent_shape latent_forward_shape(int panels, bool widens) {
     latent_shape plain = {panels, 3, panels - 6, LATENT_PANEL_BYTES, 2, false};
-    latent_shape widening = {panels, 2, panels - 2, LATENT_PANEL_BYTES, 1, true};
+    latent_shape widening = {panels, 2, panels - 5, LATENT_PANEL_BYTES, 1, true};
     return widens ? widening : plain;
 }
 
@@ -108,6 +107,7 @@ typedef struct latent_layout {
     int front, back, queries, handed, staging, notes, cursor;
     planner_layout planner;
     int front_full, front_empty, back_full, back_empty, handed_full, handed_late, handed_empty;
+    int staging_full, staging_empty;
     int total;
 } latent_layout;
 
@@ -123,7 +123,7 @@ RAPT_INLINE latent_layout latent_layout_of(latent_shape s) {
     at.back = shared_place(&at.total, LATENT_BACK_STAGES * at.back_bytes);
     at.queries = shared_place(&at.total, s.query_panels * LATENT_PANEL_BYTES);
     at.handed = shared_place(&at.total, s.handed_stages * s.handed_bytes);
-    at.staging = shared_place(&at.total, s.staged * LATENT_STAGED_ROWS * LATENT_STAGING_PITCH);
+    at.staging = shared_place(&at.total, s.staged * LATENT_ROWS * LATENT_STAGING_PITCH);
     at.notes = shared_place(&at.total, s.handed_stages * LATENT_NOTE_BYTES);
     at.planner = planner_layout_of(&at.total);
     at.cursor = shared_place(&at.total, 4 * (int)sizeof(int64_t));
@@ -134,6 +134,8 @@ RAPT_INLINE latent_layout latent_layout_of(latent_shape s) {
     at.handed_full = shared_place(&at.total, 8 * s.handed_stages);
     at.handed_late = shared_place(&at.total, 8 * s.handed_stages);
     at.handed_empty = shared_place(&at.total, 8 * s.handed_stages);
+    at.staging_full = shared_place(&at.total, 8 * s.staged);
+    at.staging_empty = shared_place(&at.total, 8 * s.staged);
     return at;
 }
 

@@ -63,16 +63,16 @@ RAPT_INLINE void arrive_after_rows(ring_pair rings, bool front, int copier) {
 /* Starts copying the front or the back of a row. `rotary` may be null. */
 RAPT_INLINE void copy_row(ring_pair rings, bool front, int row, const latent_source *latent,
                           const latent_source *rotary, rapt_place at) {
-    int to = rapt_tile_offset(LATENT_ROWS, row, rapt_lane() & 7);
-    const char *from = lane_source(latent, at);
+    int to = rapt_tile_offset(LATENT_ROWS, row, own_lane() & 7);
+    const char *from = lane_source(latent, at, own_lane());
     RAPT_EACH (n, LATENT_BACK_PANELS) {
         int panel = front * LATENT_BACK_PANELS + n;
         rapt_copy_unless_negative(panel_at(rings, panel) + to, from + panel * RAPT_PANEL_BYTES,
                                   at.entry);
     }
     if (front && PANELS > LATENT_PANELS && rotary) {
-        rapt_copy_unless_negative(panel_at(rings, LATENT_PANELS) + to, lane_source(rotary, at),
-                                  at.entry);
+        rapt_copy_unless_negative(panel_at(rings, LATENT_PANELS) + to,
+                                  lane_source(rotary, at, own_lane()), at.entry);
     }
 }
 
@@ -95,22 +95,30 @@ RAPT_INLINE void copy_queries(const latent_inputs *in, const latent_rows *rows, 
     advance_rings(rings);
 }
 
+/* A row's address, worked out now, and negative if there is no row. */
+RAPT_INLINE int64_t marked_address(const void *address, rapt_place at) {
+    return rapt_pinned_address((uint64_t)address | (uint64_t)(at.entry < 0) << 63);
+}
+
+RAPT_INLINE void copy_marked(int to, int64_t from, int byte) {
+    rapt_copy_unless_negative(to, (const char *)from + byte, (int)(from >> 32));
+}
+
 /* A trip to shared memory is slow while the tensor cores read it. So all the addresses are ready
  * before the wait, and the copies follow one another. With SPLIT the rotary columns lie apart. */
 RAPT_INLINE void copy_keys(const latent_inputs *in, int copier, int count, ring_pair *rings) {
-    int first_row = 4 * copier + (rapt_thread_anew() % RAPT_LANES >> 3);
+    int first_row = 4 * copier + (own_lane() >> 3);
     const rapt_place *places = await_places(count) + first_row;
     const int turn_rows = 4 * LATENT_COPIERS;
-    int64_t from[COPIER_TURNS]; /* negative if there is no row */
+    int64_t from[COPIER_TURNS];
     RAPT_EACH (turn, COPIER_TURNS) {
         rapt_place at = places[has_turn(copier, turn) ? turn * turn_rows : 0];
-        uint64_t absent = (uint64_t)(at.entry < 0) << 63;
-        from[turn] = rapt_pinned_address((uint64_t)lane_source(&in->keys.latent, at) | absent);
+        from[turn] = marked_address(lane_source(&in->keys.latent, at, rapt_lane()), at);
     }
     RAPT_EACH (back, 2) {
         int first = back ? 0 : LATENT_BACK_PANELS;
         int panels = back || SPLIT ? LATENT_BACK_PANELS : PANELS - LATENT_BACK_PANELS;
-        int to[2], lane = rapt_thread_anew() % RAPT_LANES;
+        int to[2], lane = own_lane();
         RAPT_EACH (odd, 2) {
             to[odd] =
                 panel_at(*rings, first) +
@@ -120,16 +128,14 @@ RAPT_INLINE void copy_keys(const latent_inputs *in, int copier, int count, ring_
         RAPT_EACH (turn, COPIER_TURNS) {
             if (!has_turn(copier, turn)) continue;
             int row = to[turn & 1] + (turn & ~1) * turn_rows * RAPT_PANEL_BYTES;
-            int sign = (int)(from[turn] >> 32);
-            RAPT_EACH (n, panels) {
-                rapt_copy_unless_negative(row + n * LATENT_PANEL_BYTES,
-                                          (const char *)from[turn] + (first + n) * RAPT_PANEL_BYTES,
-                                          sign);
-            }
+            RAPT_EACH (n, panels)
+                copy_marked(row + n * LATENT_PANEL_BYTES, from[turn],
+                            (first + n) * RAPT_PANEL_BYTES);
             if (!SPLIT || back) continue;
-            rapt_copy_unless_negative(row + panels * LATENT_PANEL_BYTES,
-                                      lane_source(&in->keys.rotary, places[turn * turn_rows]),
-                                      sign);
+            rapt_copy_unless_negative(
+                row + panels * LATENT_PANEL_BYTES,
+                lane_source(&in->keys.rotary, places[turn * turn_rows], rapt_lane()),
+                (int)(from[turn] >> 32));
         }
         arrive_after_rows(*rings, !back, copier);
     }

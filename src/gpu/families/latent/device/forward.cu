@@ -3,7 +3,7 @@
  * Warp roles. A tile is 64 packed query rows, whose output fills half of the registers. So the
  * first warpgroup, the scorer, holds most of Q, and makes the scores and the weights. The next two
  * are adders: one sums the values of the rows' back, and one those of their front. The last has the
- * planner (planner.h) and the copiers (copiers.h).
+ * planner (planner.h) and the copiers (copiers.h). The adders also widen fp8 rows (wideners.h).
  *
  * Shared memory (latent_layout_of) has the rings of rows, the rest of Q, and the weights that the
  * scorer hands to the adders, with a note of what to multiply their sums by.
@@ -11,6 +11,7 @@
  * Barriers, and who ends their phases:
  *
  *   front_full, back_full   the copiers    front_empty, back_empty   that adder; the scorer, for Q
+ *   staging_full            the copiers    staging_empty             both adders; with WIDENS
  *   handed_full             the scorer     handed_empty              both adders
  *   handed_late             the scorer, once it has started the next step's scores
  *   places_full             the planner    places_empty              the copiers and the scorer
@@ -35,8 +36,8 @@
 #include "gpu/families/latent/device/wideners.h"
 
 #define THREADS (4 * RAPT_GROUP_THREADS)
-#define ADDER_REGISTERS 160
-#define PRODUCER_REGISTERS (WIDENS ? 64 : 32)
+#define ADDER_REGISTERS (WIDENS ? 168 : 160)
+#define PRODUCER_REGISTERS 32
 #define SCORER_REGISTERS (512 - 2 * ADDER_REGISTERS - PRODUCER_REGISTERS)
 
 /* An adder's 256 columns are two products, as one must fit the registers that it starts with. */
@@ -103,7 +104,6 @@ RAPT_INLINE void score_tiles(const latent_forward_arguments *a) {
     for (int tile = 0, count = 0; int steps = await_record(tile); tile++) {
         /* The barriers keep AT.queries from the warpgroup's products while it is written. */
         rapt_named_sync(1, RAPT_GROUP_THREADS);
-        if (WIDENS) arrive_as_widener(rings);
         take_rows(rings, PANELS, HELD, queries);
         free_rows(&rings);
         rapt_publish_shared();
@@ -111,15 +111,11 @@ RAPT_INLINE void score_tiles(const latent_forward_arguments *a) {
 
         running_rows rows;
         start_rows(&rows);
-        row_share share;
-        if (WIDENS) fetch_own_row(&a->in, count, &share);
         bool landed = false;
         RAPT_NO_UNROLL
         for (int n = 0; n < steps; n++, count++) {
             /* 1. Make the scores, and let the last step's deferred product follow them. */
             float s[SCORES];
-            if (WIDENS) widen_own_row(rings, &share);
-            if (WIDENS && n + 1 < steps) fetch_own_row(&a->in, count + 1, &share);
             await_keys(rings, true, landed);
             bool unusual = step_word(count)->edge | !scale_folds(p->scale);
             multiply_keys(s, rings, PANELS, HELD, queries);
@@ -137,7 +133,7 @@ RAPT_INLINE void score_tiles(const latent_forward_arguments *a) {
                 }
                 hide_scores(&a->in, record_of(tile), *step_word(count), s);
             }
-            landed = !WIDENS && has_landed(rings, true);
+            landed = has_landed(rings, true);
             if (__builtin_expect(may_exceed(&rows, s, SCORES), 0))
                 move_references(&rows, s, SCORES, owed_scale(p), 0, made.factor);
             exponentiate(&rows, s, SCORES, owed_scale(p));
@@ -201,9 +197,12 @@ RAPT_INLINE void add_tiles(const latent_forward_arguments *a, bool front) {
     for (int tile = 0, count = 0, slot = -1; int steps = await_record(tile); tile++) {
         RAPT_EACH (i, SUM_COLUMNS) sums[i & 1][i / 2] = 0.0f;
         if (++slot == stages) slot = 0; /* which the queries take */
+        if (WIDENS) arrive_as_widener(front, await_slot(front, tile + count));
+        if (WIDENS) widen_keys(front, tile, count);
         RAPT_NO_UNROLL
         for (int left = steps; left > 0; left--, count++) {
             if (++slot == stages) slot = 0;
+            if (WIDENS && left > 1) widen_keys(front, tile, count + 1);
             rapt_ring handed = rapt_ring_at(count, HANDED_STAGES);
             /* The weights are written, and the scorer has seen the values arrive. It has no time
              * for the fence that its writes need. */
@@ -240,11 +239,11 @@ RAPT_INLINE void copy_tiles(const latent_forward_arguments *a, int copier) {
     for (int tile = 0, count = 0; int steps = await_record(tile); tile++) {
         copy_queries(in, &in->queries, true, &record_of(tile)->part.unit, copier, &rings);
         free_record(tile);
-        if (WIDENS) widen_keys(in, copier, count, steps, &rings);
         RAPT_NO_UNROLL
         for (int end = count + steps; count < end; count++) {
             if (BOXES) load_boxes(a, copier, count, &rings);
             if (GATHERS) copy_keys(in, copier, count, &rings);
+            if (WIDENS) stage_keys(in, copier, count, &rings);
         }
     }
     end_copies();
@@ -256,6 +255,8 @@ RAPT_INLINE void forward(const latent_forward_arguments *a) {
     rapt_mbarriers_init(AT.handed_full, HANDED_STAGES, 4);
     rapt_mbarriers_init(AT.handed_late, HANDED_STAGES, 4);
     rapt_mbarriers_init(AT.handed_empty, HANDED_STAGES, 8);
+    rapt_mbarriers_init(AT.staging_full, WIDENS, LATENT_COPIERS * RAPT_LANES);
+    rapt_mbarriers_init(AT.staging_empty, WIDENS, 8);
     rapt_mbarrier_publish();
     /* Until now, the previous kernel may have been writing the inputs or reading the slots. */
     rapt_await_previous();
@@ -277,7 +278,7 @@ RAPT_INLINE void forward(const latent_forward_arguments *a) {
         rapt_take_registers(ADDER_REGISTERS);
         add_tiles(a, warp >= 8);
     } else {
-        if (!WIDENS) rapt_take_registers(SCORER_REGISTERS);
+        rapt_take_registers(SCORER_REGISTERS);
         score_tiles(a);
     }
 }

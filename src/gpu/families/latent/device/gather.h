@@ -7,19 +7,24 @@
 
 #define COPIER_TURNS ((LATENT_ROWS / 4 + LATENT_COPIERS - 1) / LATENT_COPIERS)
 
+/* As rapt_lane, but it takes no register between uses. */
+RAPT_INLINE int own_lane(void) {
+    return (int)(rapt_thread_anew() % RAPT_LANES);
+}
+
 /* LATENT_ROWS or more in the last turn of some warps. */
 RAPT_INLINE int copied_row(int copier, int turn) {
-    return 4 * (turn * LATENT_COPIERS + copier) + (rapt_lane() >> 3);
+    return 4 * (turn * LATENT_COPIERS + copier) + (own_lane() >> 3);
 }
 
 RAPT_INLINE bool has_turn(int copier, int turn) {
     return turn + 1 < COPIER_TURNS || turn * LATENT_COPIERS + copier < LATENT_ROWS / 4;
 }
 
-/* This lane's 16 bytes of a row's first panel. */
-RAPT_INLINE const char *lane_source(const latent_source *source, rapt_place at) {
+/* A lane's 16 bytes of a row's first panel. */
+RAPT_INLINE const char *lane_source(const latent_source *source, rapt_place at, int lane) {
     return source->base + (uint32_t)at.entry * source->outer_bytes +
-           (uint32_t)at.token * source->inner_bytes + 16 * (rapt_lane() & 7);
+           (uint32_t)at.token * source->inner_bytes + 16 * (lane & 7);
 }
 
 /* A row's indices in a source that is laid out as the queries are. */

@@ -25,7 +25,8 @@ RAPT_INLINE int first_panel(int tile) {
 /* Starts copying a row's slice. Its panels from `panels` on become zeros. */
 RAPT_INLINE void copy_slice(int to, int row, const latent_source *source, int64_t batch_bytes,
                             rapt_place at, int first, int panels) {
-    const char *from = lane_source(source, at) + batch_bytes + first * RAPT_PANEL_BYTES;
+    const char *from =
+        lane_source(source, at, rapt_lane()) + batch_bytes + first * RAPT_PANEL_BYTES;
     to += rapt_tile_offset(LATENT_ROWS, row, rapt_lane() & 7);
     RAPT_EACH (n, SLICE_PANELS) {
         rapt_copy_unless_negative(to + n * LATENT_PANEL_BYTES, from + n * RAPT_PANEL_BYTES,
