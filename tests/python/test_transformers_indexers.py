@@ -5,16 +5,20 @@ import torch
 
 pytest.importorskip("transformers")
 
+from transformers.configuration_utils import ALLOWED_LAYER_TYPES
+
 import rapt
 from model_checks import CONFIGS, GROUPED, assert_matches_eager, batch_of, causal_lm, errors, use
 from rapt.transformers import attention_forward, make_mask
 from test_transformers import assert_generates_as_eager, calls  # noqa: F401
 
+# Earlier releases of transformers name these layers after the model.
+INDEXED = "indexed_attention" if "indexed_attention" in ALLOWED_LAYER_TYPES else "minimax_m3_sparse"
 INDEXERS = {
     "deepseek_v32": CONFIGS["deepseek_v3"]
     | {"index_topk": 8, "index_n_heads": 8, "index_head_dim": 64},
     "minimax_m3_vl_text": GROUPED
-    | {"layer_types": ["indexed_attention"] * 2, "mlp_layer_types": ["dense"] * 2}
+    | {"layer_types": [INDEXED] * 2, "mlp_layer_types": ["dense"] * 2}
     | {"index_n_heads": 2, "index_head_dim": 64, "index_block_size": 4, "index_topk_blocks": 3}
     | {"dense_intermediate_size": 64, "rotary_dim": 32},
 }
