@@ -12,8 +12,9 @@ from model_checks import CONFIGS, GROUPED, assert_matches_eager, batch_of, causa
 from rapt.transformers import attention_forward, make_mask
 from test_transformers import assert_generates_as_eager, calls  # noqa: F401
 
-# Earlier releases of transformers name these layers after the model.
-INDEXED = "indexed_attention" if "indexed_attention" in ALLOWED_LAYER_TYPES else "minimax_m3_sparse"
+# The releases that name these layers after the model do not give their queries' positions.
+GIVES_POSITIONS = "indexed_attention" in ALLOWED_LAYER_TYPES
+INDEXED = "indexed_attention" if GIVES_POSITIONS else "minimax_m3_sparse"
 INDEXERS = {
     "deepseek_v32": CONFIGS["deepseek_v3"]
     | {"index_topk": 8, "index_n_heads": 8, "index_head_dim": 64},
@@ -22,6 +23,8 @@ INDEXERS = {
     | {"index_n_heads": 2, "index_head_dim": 64, "index_block_size": 4, "index_topk_blocks": 3}
     | {"dense_intermediate_size": 64, "rotary_dim": 32},
 }
+NEEDS_POSITIONS = pytest.mark.skipif(not GIVES_POSITIONS, reason="needs a later transformers")
+KINDS = ["deepseek_v32", pytest.param("minimax_m3_vl_text", marks=NEEDS_POSITIONS)]
 
 
 def assert_listed(seen):
@@ -29,13 +32,13 @@ def assert_listed(seen):
 
 
 @pytest.mark.parametrize("layout", ["full", "left", "right"])
-@pytest.mark.parametrize("kind", INDEXERS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_outputs_and_gradients(device, calls, kind, layout):  # noqa: F811
     assert_matches_eager(causal_lm(kind, device, **INDEXERS[kind]), *batch_of(layout, device))
     assert_listed(calls)
 
 
-@pytest.mark.parametrize("kind", INDEXERS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_generation(device, calls, kind):  # noqa: F811
     model = causal_lm(kind, device, **INDEXERS[kind])
     assert_generates_as_eager(model, batch_of("left", device)[0])
@@ -83,3 +86,8 @@ def test_blocks_are_refused_where_the_padding_is_unknown():
     model = causal_lm("minimax_m3_vl_text", **INDEXERS["minimax_m3_vl_text"])
     with pytest.raises(rapt.UnsupportedError, match="block_indices"):
         model.generate(**batch_of("left")[0], max_new_tokens=2, cache_implementation="static")
+
+
+def test_blocks_are_refused_where_the_positions_are_unknown():
+    with pytest.raises(rapt.UnsupportedError, match="block_indices without cache_position"):
+        shares(None, block_indices=torch.zeros(1, 1, 6, 1, dtype=torch.long))

@@ -91,7 +91,12 @@ def chosen_blocks(
     """From (batch, KV heads, queries, top k) blocks, within which attention is causal. The call is
     `plain` if it has no offsets or mask, and wants no weights."""
     padding, positions = keywords.get(PADDING_KEYWORD), keywords.get("cache_position")
-    if padding is None or positions is None or not plain:
+    if positions is None:
+        raise rapt.UnsupportedError(
+            'attn_implementation="rapt" cannot take the keyword block_indices without '
+            "cache_position; transformers 5.27 passes both"
+        )
+    if padding is None or not plain:
         raise rapt.UnsupportedError(
             'attn_implementation="rapt" takes the keyword block_indices only from a model that is '
             "called with no mask or a (batch, keys) mask, and without packing or attention weights"
