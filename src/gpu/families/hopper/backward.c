@@ -163,7 +163,6 @@ static void choose_side_kernels(const rapt_problem *p, const backward_config *c,
     rapt_define_type(v, "OUT_TYPE", NULL, p->out.type, RAPT_ABSENT);
     rapt_define_number(v, "DIM_V", "_v", rapt_hopper_round(p->dim_v, 32));
     rapt_define_number(v, "TILE_Q", "q", c->tile_q);
-    rapt_define_option(v, "SWARM", "swarm", c->swarm);
     if (c->shares.splits == 1 && (c->ordered || !p->d_q.type)) return;
 
     v = &choice->variants[FINISH];

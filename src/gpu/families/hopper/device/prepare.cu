@@ -103,6 +103,13 @@ RAPT_INLINE void prepare_block(const prepare_arguments *a, int head, int block) 
     a->w.rows[at + TILE_Q] = empty ? 0.0f : -delta;
 }
 
+/* Of packed queries: no block after the last token's holds one. */
+RAPT_INLINE int64_t used_blocks(const rapt_problem *p) {
+    int tokens = rapt_clamp(p->queries.offsets[p->batch], 0, (int)p->len_q);
+    int sequences = rapt_sequence_near(p, &p->queries, 0, tokens - 1) + 1;
+    return padded_block_count(&p->queries, tokens, sequences, TILE_Q);
+}
+
 RAPT_INLINE void prepare(const prepare_arguments *a) {
     RAPT_ASSUME(PREPARE_ROW_THREADS == 4 && DIM_V % 32 == 0, "four lanes take 32 dims at a time");
     const rapt_problem *p = &a->p;
@@ -118,22 +125,16 @@ RAPT_INLINE void prepare(const prepare_arguments *a) {
     if (a->w.ordered && rapt_thread() < 2) a->w.turns[2 * entry + rapt_thread()] = 0;
     if (a->w.lag && entry < backward_unit(p, (int)p->batch, 0) && rapt_thread() == 0)
         a->w.turns[entry] = 0;
-    if (!SWARM) return prepare_block(a, head, block);
 
-    /* A swarm has more blocks than the grid, and none after its last token's holds a query. */
-    int tokens = rapt_clamp(p->queries.offsets[p->batch], 0, (int)p->len_q);
-    int sequences = rapt_sequence_near(p, &p->queries, 0, tokens - 1) + 1;
-    int64_t end = padded_block_count(&p->queries, tokens, sequences, TILE_Q);
-    int64_t stride = a->w.sum_blocks;
-    if (end <= stride) return prepare_block(a, head, block);
-
-    /* Few of the others may. Each lane looks at one. */
-    for (int64_t first = block; first < end; first += RAPT_LANES * stride) {
+    /* A swarm has more blocks than the grid. Few hold a query, so each lane looks at one. */
+    int64_t end = a->w.swarm ? used_blocks(p) : 0, stride = a->w.sum_blocks, first = block;
+    do {
         int64_t own = first + rapt_lane() * stride;
-        bool exists = own < end && find_block(p, (int)own).exists;
-        for (uint32_t left = (uint32_t)rapt_ballot(exists); left; left &= left - 1)
+        uint32_t left = 1;
+        if (end > stride) left = (uint32_t)rapt_ballot(own < end && find_block(p, (int)own).exists);
+        for (; left; left &= left - 1)
             prepare_block(a, head, (int)(first + (__ffs(left) - 1) * stride));
-    }
+    } while ((first += RAPT_LANES * stride) < end);
 }
 
 RAPT_KERNEL(prepare, prepare_arguments, THREADS, 2)
