@@ -37,6 +37,8 @@ add_custom_command(OUTPUT ${wgmma_header} DEPENDS ${wgmma_script} VERBATIM
                    COMMAND ${CMAKE_COMMAND} -DOUTPUT=${wgmma_header} -P ${wgmma_script})
 list(APPEND sources gpu/prim/wgmma_generated.h ${wgmma_header})
 rapt_embed(rapt_embedded_sources ${sources})
+list(LENGTH embedded_files count)
+string(APPEND embedded_code "_Static_assert(${count} <= RAPT_MAX_SOURCES, \"too many sources\");\n")
 
 set(tables "")
 file(GLOB names CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} tuning/*.txt)

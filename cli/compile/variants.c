@@ -160,6 +160,10 @@ static rapt_status want_every_size(kernel_list *list, const rapt_build *build, r
         p.len_q = resize(&p.queries, p.batch, queries);
         p.len_k = resize(&p.keys, p.batch, keys ? keys : queries);
         RAPT_TRY(want_problem(list, build, &p, pass, settings));
+        /* Without their longest length, many short sequences are a swarm. */
+        rapt_problem padded = p;
+        padded.queries.max_length = padded.keys.max_length = 0;
+        if (rapt_is_swarm(&padded)) RAPT_TRY(want_problem(list, build, &padded, pass, settings));
     }
     return RAPT_OK;
 }

@@ -36,8 +36,6 @@ RAPT_INLINE void emu_mbarriers_init(int first, int count, int arrivals, const ch
 #define rapt_arrive_after_copies emu_arrive_after_copies
 #define rapt_wait(...) emu_wait(__VA_ARGS__, EMU_SITE)
 #define rapt_peek(...) emu_peek(__VA_ARGS__, EMU_SITE)
-#define rapt_peek_word(barrier, parity, offset, otherwise)                                         \
-    (rapt_peek(barrier, parity) ? *(const int *)rapt_shared(offset) : (otherwise))
 
 /* Only the blocks of a cluster need this. */
 RAPT_INLINE void rapt_mbarrier_publish(void) {}

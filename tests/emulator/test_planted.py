@@ -25,7 +25,7 @@ class Case(NamedTuple):
 
 HOPPER = "gpu/families/hopper/device"
 FORWARD = Case(
-    f"{HOPPER}/* gpu/persistent/device/boxes.h",
+    f"{HOPPER}/* gpu/persistent/device/*",
     "--passes fwd --heads 4 --len-q 250 --len-k 500 --reserved-sms 5 --kernels "
     "family=hopper,consumers=2,tile_k=64,stages=2,turns=1,staged_out=1",
 )

@@ -7,6 +7,9 @@ typedef struct rapt_embedded {
     const char *start, *end; /* *end is zero */
 } rapt_embedded;
 
+/* The build fails if there are more. */
+#define RAPT_MAX_SOURCES 320
+
 /* Each table ends with a null name. A source is named as an #include line names it. */
 extern const rapt_embedded rapt_embedded_sources[], rapt_embedded_tuning[], rapt_embedded_packs[];
 

@@ -24,9 +24,7 @@ static int source_named(const char *name, size_t length) {
 /* Conditions are not read, so this may find too many. The compiler sees only what is found, so a
  * key cannot miss a file that the binary depends on. */
 static void scan_sources(void) {
-    while (source_count < RAPT_MAX_SOURCES && rapt_embedded_sources[source_count].name) {
-        source_count++;
-    }
+    while (rapt_embedded_sources[source_count].name) source_count++;
     for (int i = 0; i < source_count; i++) {
         const rapt_embedded *source = &rapt_embedded_sources[i];
         rapt_digest_add_text(&digests[i], source->name);

@@ -6,7 +6,6 @@
 #include "gpu/base/embedded.h"
 #include "gpu/base/runtime.h"
 
-#define RAPT_MAX_SOURCES 192
 #define RAPT_MAX_OPTIONS (RAPT_MAX_DEFINES + 16)
 #define RAPT_OPTION_BYTES 64
 #define RAPT_GENERATED_NAME "rules/generated.h"

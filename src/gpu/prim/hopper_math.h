@@ -72,6 +72,12 @@ RAPT_INLINE void rapt_multiply_across(float (&sum)[COUNT], const uint32_t *a, ra
     rapt_products_commit();
 }
 
+/* As rapt_thread_row, but it takes no register between uses. */
+RAPT_INLINE int rapt_row_anew(int half) {
+    uint32_t thread = rapt_thread_anew();
+    return (int)(16 * (thread / RAPT_LANES & 3) + (thread % RAPT_LANES >> 2)) + 8 * half;
+}
+
 /* This lane's offset, for ldmatrix or stmatrix, of the 16 rows by 32 bytes that are step `step`
  * of a warp's rows. `first_row` is a multiple of 8. */
 RAPT_INLINE int rapt_lane_fragment_offset(int lane, int rows, int first_row, int step) {

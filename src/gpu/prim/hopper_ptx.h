@@ -130,14 +130,6 @@ RAPT_INLINE bool rapt_peek(int barrier, int parity) {
     return done;
 }
 
-/* The word at `offset` if that phase has ended, or else `otherwise`. The load can overtake the test
- * and return the word of the phase before, so the word must tell which phase it belongs to. */
-RAPT_INLINE int rapt_peek_word(int barrier, int parity, int offset, int otherwise) {
-    bool done = rapt_peek(barrier, parity);
-    int word = *(const volatile int *)rapt_shared(offset);
-    return done ? word : otherwise;
-}
-
 RAPT_INLINE int rapt_load_acquire(const int *at) {
     int value;
     asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");

@@ -163,6 +163,7 @@ static void choose_side_kernels(const rapt_problem *p, const backward_config *c,
     rapt_define_type(v, "OUT_TYPE", NULL, p->out.type, RAPT_ABSENT);
     rapt_define_number(v, "DIM_V", "_v", rapt_hopper_round(p->dim_v, 32));
     rapt_define_number(v, "TILE_Q", "q", c->tile_q);
+    rapt_define_option(v, "SWARM", "swarm", c->swarm);
     if (c->shares.splits == 1 && (c->ordered || !p->d_q.type)) return;
 
     v = &choice->variants[FINISH];
@@ -345,6 +346,8 @@ rapt_status rapt_hopper_run_backward(const rapt_choice *choice, const rapt_probl
               .lag = rapt_min(c->shares.lag, backward_unit(p, (int)p->batch, 0)),
               .ordered = c->ordered,
               .swarm = c->swarm},
+        .head_pieces = rapt_divisor_of(
+            rapt_max(rapt_hopper_round(p->len_q, c->tile_q) / HOPPER_GROUP_ROWS, 1)),
         .heads_outermost = c->shares.heads_outermost,
         .key_sums = (float *)(base + c->key_sums),
         .value_sums = (float *)(base + c->value_sums),

@@ -77,11 +77,13 @@ static double time_with(const workload *w, int splits, int split_units) {
     return larger(whole, end_of(w, busy, split_units, splits, &busy));
 }
 
-/* A lag of a section keeps the tickets in order, and some waves more spare the waiting. */
+/* A lag of a section keeps the tickets in order, and some waves more spare the waiting. Tiles that
+ * are cut short end soon after they start, and need half as many. */
 static int lag_of(const workload *w, int splits, int split_units) {
     if (!w->lag_waves) return 0;
-    int tiles = (int)w->tiles * (split_units == w->units ? splits : 1);
-    int lag = w->section_units + rapt_ceil_div(w->lag_waves * w->processors, tiles);
+    int parts = split_units == w->units ? splits : 1;
+    int waves = parts > 2 ? rapt_ceil_div(w->lag_waves, 2) : w->lag_waves;
+    int lag = w->section_units + rapt_ceil_div(waves * w->processors, (int)w->tiles * parts);
     return lag < w->units ? lag : 0;
 }
 
@@ -125,10 +127,7 @@ rapt_hopper_shares rapt_hopper_choose_shares(const rapt_choice *choice, const ra
     bool in_order = !s.batch_innermost && !rapt_is_ragged(&p->keys);
     bool can_tidy =
         p->d_q.type == p->q.type && !ordered && in_order && !rapt_is_ragged(&p->queries);
-    /* After a short tile, the consumers' wait for the sums costs more than a separate pass. */
-    bool brief = w.steps * steps.tile_q <= 1024 && (w.triangular || steps.beside);
-    int waves = can_tidy && !brief ? 2 : 0;
-    w.lag_waves = rapt_ranged_setting(settings, "lag_waves", waves, 0, 8 * can_tidy, status);
+    w.lag_waves = rapt_ranged_setting(settings, "lag_waves", 2 * can_tidy, 0, 8 * can_tidy, status);
 
     /* The parts would take workspace for each sequence. */
     int most_splits = rapt_is_swarm(p) ? 1 : MOST_SPLITS;

@@ -80,9 +80,9 @@ RAPT_INLINE void store_rows(float *sum, int dim, float factor, const rapt_tensor
     scale_rows(sum, dim / 2, factors);
     RAPT_UNROLL
     for (int half = 0; half < 2; half++) {
-        int64_t row = first + rapt_thread_row(half) * to->stride[RAPT_TOKEN_AXIS];
-        store_row(sum, dim, half, to->type == RAPT_F32 ? RAPT_F32 : type, to->data, row,
-                  rapt_thread_row(half) < rows ? width : 0);
+        int row = rapt_row_anew(half);
+        store_row(sum, dim, half, to->type == RAPT_F32 ? RAPT_F32 : type, to->data,
+                  first + row * to->stride[RAPT_TOKEN_AXIS], row < rows ? width : 0);
     }
 }
 

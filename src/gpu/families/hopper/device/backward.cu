@@ -7,7 +7,7 @@
  *
  * Warp roles. Two consumer warpgroups each own 64 keys. In the third, the scheduler (warp 0) finds
  * tiles and loads K and V, and the loader (warp 1) loads Q and dO (backward_loaders.h). The keepers
- * (warps 2 and 3) look after dQ's sums in the workspace (backward_sums.h).
+ * (warps 2 and 3) look after dQ's sums in the workspace (backward_turns.h, backward_chores.h).
  *
  * Shared memory, which backward_layout_of lays out:
  *
@@ -28,14 +28,14 @@
  *   q_full         TMA                 q_empty        consumer warps; both only with SEPARATE_Q
  *   ds_full        consumer warps      ds_empty       the warps that have made the step's dQ
  *   dq_turn        a keeper            dq_added       its consumer's warps; both only with ORDERED
- *   tile_done      consumer warps, for the keeper that counts a unit's tiles
+ *   tile_done      consumer warps, for the keepers, which count a unit's tiles
  *
  * A step's word and rows arrive with its dO, as do its Q and bias unless SEPARATE_Q. A step's dQ is
  * made during the next step, so that the consumers can drift apart and one's arithmetic runs under
  * the other's products. Without dS they take turns at the tensor cores through named barriers. */
 #include "gpu/families/hopper/device/backward_outputs.h"
 #include "gpu/families/hopper/device/backward_scores.h"
-#include "gpu/families/hopper/device/backward_sums.h"
+#include "gpu/families/hopper/device/backward_turns.h"
 
 #define THREADS ((CONSUMERS + 1) * RAPT_GROUP_THREADS)
 /* A function's derivatives cannot be made again from the scores, as the softcap's can. */
@@ -48,6 +48,9 @@
 #define LATE_DP (ALWAYS_LATE_DP || MASKS)
 #define DP_FIRST (NEEDS_DS && SEPARATE_Q && !LATE_DP)
 #define D_OUT_FREED_EARLY (DP_FIRST && !WANTS_DV)
+/* A trip to shared memory waits behind the additions to dQ. Where dQ's product is the last to run,
+ * nothing would hide that, so the next step is opened before them. */
+#define OPENS_EARLY (WANTS_DQ && DK_FIRST && !SEPARATE_Q)
 /* dV is DV_STEPS products of 16 queries each, and the first EARLY_STEPS run while dS is made.
  * Registers allow no more, since until then P is needed in both its forms. */
 #define DV_STEPS (WANTS_DV ? TILE_Q / 16 : 0)
@@ -133,9 +136,9 @@ RAPT_INLINE void multiply_dq(float (&dq)[DQ_WIDTH / 2], const key_tile *tile) {
 }
 
 /* Follows the wait for a dQ. */
-RAPT_INLINE void free_ds(const key_tile *tile, float *dq) {
+RAPT_INLINE void free_ds(step_name step, float *dq) {
     rapt_pin(dq, DQ_WIDTH / 2);
-    warp_arrive(AT.ds_empty + 8 * rapt_ring_at(tile->previous.count, DS_BUFFERS).slot);
+    warp_arrive(AT.ds_empty + 8 * rapt_ring_at(step.count, DS_BUFFERS).slot);
 }
 
 /* Whether a step's buffer of dS is full, or else free to be filled. Unless it only `peeks`, it
@@ -209,18 +212,20 @@ RAPT_INLINE void add_gradients(const backward_arguments *a, key_tile *tile, uint
     if (WANTS_DQ) share_ds(count);
 
     /* Add the previous step's dQ to its sums. Its wait leaves dV and dK running. */
+    const step_name previous = tile->previous;
     if (DK_FIRST) close_step(tile, slot, p_words, ds_words);
+    if (makes_dq && DK_FIRST) multiply_dq(dq, tile);
+    if (OPENS_EARLY) open_step(tile, count + 1, !last);
     if (makes_dq) {
-        if (DK_FIRST) multiply_dq(dq, tile);
-        await_dq_turn(tile->previous, tile->consumer);
+        await_dq_turn(previous, tile->consumer);
         rapt_products_wait(DK_FIRST ? 0 : (LATE_STEPS > 0) + WANTS_DK);
-        free_ds(tile, dq);
-        emit_dq(a, tile->record, tile->previous, dq, tile->consumer);
+        free_ds(previous, dq);
+        emit_dq(a, tile->record, previous, dq, tile->consumer);
     }
 
     /* Free this step and open the next. With one stage, the next cannot load until then. */
     if (SEPARATE_Q && !DK_FIRST) close_step(tile, slot, p_words, ds_words);
-    open_step(tile, count + 1, !last);
+    if (!OPENS_EARLY) open_step(tile, count + 1, !last);
     if (!SEPARATE_Q && !DK_FIRST) close_step(tile, slot, p_words, ds_words);
 }
 
@@ -320,8 +325,8 @@ RAPT_INLINE void emit_last_dq(const backward_arguments *a, const key_tile *tile,
     emit_dq(a, tile->record, tile->previous, dq, tile->consumer);
 }
 
-/* Where registers allow, the last step's dQ is added after dK and dV are staged: their fences would
- * wait for it. */
+/* Where registers allow, the last step's dQ is added last: the fences of dK and dV and the chores'
+ * loads would wait for it. */
 RAPT_INLINE void finish_tile(const backward_arguments *a, key_tile *tile, bool has_steps) {
     const bool dq_waits = !CROWDED && !(ORDERED && DIM_QK > 128);
     bool makes_dq = has_steps && takes_dq(tile->consumer, tile->previous.count);
@@ -333,7 +338,7 @@ RAPT_INLINE void finish_tile(const backward_arguments *a, key_tile *tile, bool h
         await_ds(tile->previous.count, true, false);
         multiply_dq(dq, tile);
         rapt_products_wait(0);
-        free_ds(tile, dq);
+        free_ds(tile->previous, dq);
     }
     free_kv(tile->number, false);
     if (makes_dq && !dq_waits) emit_last_dq(a, tile, dq);
@@ -343,7 +348,10 @@ RAPT_INLINE void finish_tile(const backward_arguments *a, key_tile *tile, bool h
     float dv_factor = DROPOUT ? rapt_dropout_gain(&a->p) : 1.0f;
     if (WANTS_DV) emit_key_gradient(a, tile->record, true, tile->dv, DIM_V, dv_factor);
     if (WANTS_DK) emit_key_gradient(a, tile->record, false, tile->dk, DIM_QK, a->p.scale);
-    if (makes_dq && dq_waits) emit_last_dq(a, tile, dq);
+    const bool dq_last = DQ_WIDTH == 64 && !HELD;
+    if (makes_dq && dq_waits && !dq_last) emit_last_dq(a, tile, dq);
+    if (TIDIES && a->w.lag) convert_pieces(a, &tile->record->chores);
+    if (makes_dq && dq_waits && dq_last) emit_last_dq(a, tile, dq);
 }
 
 /* Waits for a tile's K or V, and returns its offset. If `held`, it goes to `words` too. */
@@ -376,12 +384,9 @@ RAPT_INLINE void consume(const backward_arguments *a, int consumer) {
         if (NEEDS_DS) tile.v = await_kv(tile.number, true, V_HELD, tile.v_words, DIM_V);
         if (NEEDS_DS && (V_HELD || !has_steps)) free_kv(tile.number, true);
 
-        /* Step through the queries, and write dK and dV. */
+        /* Step through the queries, write dK and dV, and report that the tile has ended. */
         if (has_steps) take_steps(a, &tile);
         finish_tile(a, &tile, has_steps);
-
-        /* Convert this tile's share of an earlier unit's dQ, and report that the tile has ended. */
-        if (TIDIES && a->w.lag) tidy_pieces(a, tile.record, consumer);
         free_record(tile.number);
         if (TIDIES)
             warp_arrive(AT.tile_done + 8 * rapt_ring_at(tile.number, BACKWARD_RECORDS).slot);
@@ -436,7 +441,7 @@ RAPT_INLINE void backward(const backward_arguments *a) {
         } else if (ORDERED) {
             keep_turns(a, role - 2);
         } else if (TIDIES) {
-            watch_tiles(a, role == 2);
+            watch_tiles(a, role - 2);
         }
     } else {
         rapt_take_registers(CONSUMER_REGISTERS);

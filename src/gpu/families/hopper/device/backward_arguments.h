@@ -29,8 +29,8 @@ typedef struct backward_workspace {
     float *query_sums; /* null if d_q is not wanted */
     int *turns; /* in order, two to an entry: how many tiles of keys have added to each half */
     int query_blocks, head_blocks, query_sum_dim; /* blocks of all sequences, and of a dense one */
-    int lag; /* if not 0, tiles convert the sums of the unit this far behind, and clear them for the
-                one this far ahead; `prepare` and `finish` take only the first and last few */
+    int lag;        /* if not 0, tiles convert and clear the sums (backward_chores.h); `prepare` and
+                       `finish`        take only the first and last few units */
     bool ordered;   /* tiles add to dQ in order: the first stores, and the last writes d_q */
     bool swarm;     /* the sums and turns are numbered by swarm_first_block */
     int sum_blocks; /* of the sums and turns of one head */
@@ -77,7 +77,8 @@ typedef struct backward_arguments {
     map_axes q_axes, k_axes, v_axes, d_out_axes, d_k_axes, d_v_axes, bias_axes;
     ticket_schedule schedule;
     backward_workspace w;
-    bool heads_outermost; /* then a tile takes one head at a time; it needs one split */
+    rapt_divisor head_pieces; /* a dense sequence's blocks, in 64 rows */
+    bool heads_outermost;     /* then a tile takes one head at a time; it needs one split */
     float *key_sums,
         *value_sums; /* what split tiles leave for `finish`: (entry, consumer, split) */
     rapt_tile_map tile_map;
@@ -104,6 +105,13 @@ typedef struct finish_arguments {
     rapt_problem p;
 } finish_arguments;
 
+/* A tile's share of the pieces of backward_chores.h. The second consumer's follow the first's. */
+typedef struct backward_chores {
+    int first, stride, sum_entry;
+    int converted, cleared; /* all of a unit's pieces, or 0 if there is no such unit */
+    int batch, first_head;  /* of the unit behind */
+} backward_chores;
+
 /* One tile of keys, as the scheduler describes it to the other warps. Its candidates are the
  * pairs numbered block * group + member, from `first_pair` down in strides of the splits. Its steps
  * are those that no mask hides, or else the first. */
@@ -113,6 +121,7 @@ typedef struct backward_record {
     int kv_head, split, splits, first_key, key_start, query_start, query_position;
     int first_block; /* the sequence's, in the workspace */
     int first_pair, candidates, blocks;
+    backward_chores chores;
 } backward_record;
 
 typedef struct backward_shape {

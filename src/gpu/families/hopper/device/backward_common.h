@@ -52,6 +52,15 @@ RAPT_INLINE int64_t row_entry(const backward_arguments *a, const backward_record
                           record->first_block + (int)((uint32_t)step->first_row / TILE_Q));
 }
 
+RAPT_INLINE int group_thread(void) {
+    return rapt_thread() & (RAPT_GROUP_THREADS - 1);
+}
+
+/* For code that seldom runs: it takes no register between uses. */
+RAPT_INLINE int group_thread_anew(void) {
+    return (int)(rapt_thread_anew() % RAPT_GROUP_THREADS);
+}
+
 RAPT_INLINE int rows_offset(int count) {
     return AT.rows + (uint32_t)count % rapt_max(STAGES, 2) * AT.rows_bytes;
 }
@@ -99,7 +108,8 @@ RAPT_INLINE rapt_ring kv_buffer(int tile, bool values) {
     return ring;
 }
 
-/* Whether the workspace may have a lag. Then `turns` counts each unit's tiles that have ended. */
+/* Whether the workspace may have a lag. Then `turns` counts the keepers that have ended each unit's
+ * tiles. */
 #define TIDIES (WANTS_DQ && !ORDERED)
 
 RAPT_INLINE int unit_splits(const backward_arguments *a, int unit) {
@@ -112,7 +122,7 @@ RAPT_INLINE int unit_tiles(const backward_arguments *a, int unit) {
 
 /* Waits until all of a unit's tiles, in whichever blocks, have ended. */
 RAPT_INLINE void await_unit(const backward_arguments *a, int unit) {
-    int count = unit_tiles(a, unit);
+    int count = CONSUMERS * unit_tiles(a, unit);
     for (uint32_t since = 0; rapt_any(rapt_load_acquire(a->w.turns + unit) < count);) {
         rapt_pause();
         rapt_trap_if_stuck(&since);

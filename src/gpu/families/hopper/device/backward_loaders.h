@@ -2,7 +2,7 @@
 #ifndef RAPT_HOPPER_BACKWARD_LOADERS_H
 #define RAPT_HOPPER_BACKWARD_LOADERS_H
 
-#include "gpu/families/hopper/device/backward_common.h"
+#include "gpu/families/hopper/device/backward_chores.h"
 #include "gpu/families/hopper/device/mask_walk.h"
 #include "gpu/persistent/device/schedule.h"
 
@@ -35,6 +35,7 @@ RAPT_INLINE void describe_tile(const backward_arguments *a, scheduled_work work,
     record->blocks = rapt_max(blocks.end - blocks.begin, 1);
     record->first_pair = (below_end - 1) * splits + split;
     record->candidates = rapt_max(below_end - below_begin, 0);
+    if (TIDIES && a->w.lag) describe_chores(a, record);
 }
 
 /* Candidate n of a tile. *turn gets how many tiles add to its dQ first. */

@@ -4,28 +4,15 @@
 
 #include "gpu/families/hopper/device/backward_loaders.h"
 
-RAPT_INLINE int group_thread(void) {
-    return rapt_thread() & (RAPT_GROUP_THREADS - 1);
-}
-
 /* Sums lie in the workspace in register order. */
 RAPT_INLINE void put_sum(void *to, const float *sum, int count) {
+    rapt_bytes16 *quads = (rapt_bytes16 *)to + group_thread_anew();
     RAPT_UNROLL
     for (int quad = 0; quad < count / 4; quad++) {
         rapt_bytes16 four;
         RAPT_UNROLL
         for (int n = 0; n < 4; n++) four.word[n] = rapt_float_bits(sum[4 * quad + n]);
-        ((rapt_bytes16 *)to + group_thread())[quad * RAPT_GROUP_THREADS] = four;
-    }
-}
-
-/* `from` is this thread's first quad of a sum that other blocks have written. */
-RAPT_INLINE void add_sum(float *sum, const rapt_bytes16 *from, int count) {
-    RAPT_UNROLL
-    for (int quad = 0; quad < count / 4; quad++) {
-        rapt_bytes16 four = rapt_load_fresh16(from + quad * RAPT_GROUP_THREADS);
-        RAPT_UNROLL
-        for (int n = 0; n < 4; n++) sum[4 * quad + n] += rapt_bits_float(four.word[n]);
+        quads[quad * RAPT_GROUP_THREADS] = four;
     }
 }
 
@@ -69,10 +56,10 @@ RAPT_INLINE void emit_run(const backward_arguments *a, const backward_record *re
         put_sum(query_sum(a, step.sum_entry, run.consumer, run.column), run.sum, run.width / 2);
     } else {
         float *to = query_sum(a, step.sum_entry, run.consumer, run.column) + 4 * group_thread();
-        RAPT_UNROLL
-        for (int quad = 0; quad < run.width / 8; quad++) {
+        /* Offsets from one address are quicker in these tiles, and slower in some others. */
+        if (HALVED_ROWS) to = (float *)rapt_pinned_address((uint64_t)to);
+        RAPT_EACH (quad, run.width / 8)
             rapt_atomic_add4(to + 4 * RAPT_GROUP_THREADS * quad, run.sum + 4 * quad);
-        }
     }
 }
 
@@ -91,7 +78,7 @@ RAPT_INLINE void emit_key_gradient(const backward_arguments *a, const backward_r
                                    bool values, float *sum, int dim, float factor) {
     const rapt_problem *p = &a->p;
     const rapt_tensor *to = values ? &p->d_v : &p->d_k;
-    int warp = rapt_uniform(rapt_warp());
+    int warp = rapt_uniform((int)(rapt_thread_anew() / RAPT_LANES));
     int consumer = warp / 4;
     if (record->splits > 1) {
         int64_t entry =

@@ -41,12 +41,14 @@
 #define QK_STEPS (DIM_QK * ELEMENT_BYTES / 32)
 #define PV_STEPS (TILE_K * ELEMENT_BYTES / 32)
 
-/* As await_step, or STEP_LATE if the step has not come. Asked early, its latency is hidden. */
+/* As await_step, or any flags with STEP_LATE if the step has not come. Asked early, its latency is
+ * hidden. The load does not wait for the test, and may return the word of the lap before. */
 RAPT_INLINE int peek_step(rapt_ring ring) {
-    int flags = AT.steps + ring.slot * (int)sizeof(forward_step);
-    int stamp = lap_stamp(ring.parity);
-    int word = rapt_peek_word(AT.k_full + 8 * ring.slot, ring.parity, flags, STEP_LATE ^ stamp);
-    return rapt_uniform(word ^ stamp);
+    bool has_come = rapt_peek(AT.k_full + 8 * ring.slot, ring.parity);
+    rapt_drops_reads(!has_come);
+    int word = *(const volatile int *)&step_in(ring.slot)->flags;
+    rapt_drops_reads(false);
+    return rapt_uniform((word ^ lap_stamp(ring.parity)) | !has_come * STEP_LATE);
 }
 
 RAPT_INLINE void multiply_scores(float (&s)[SCORES], int q_tile, int slot) {

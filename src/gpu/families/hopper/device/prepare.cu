@@ -125,9 +125,10 @@ RAPT_INLINE void prepare(const prepare_arguments *a) {
     if (a->w.ordered && rapt_thread() < 2) a->w.turns[2 * entry + rapt_thread()] = 0;
     if (a->w.lag && entry < backward_unit(p, (int)p->batch, 0) && rapt_thread() == 0)
         a->w.turns[entry] = 0;
+    if (!SWARM) return prepare_block(a, head, block);
 
     /* A swarm has more blocks than the grid. Few hold a query, so each lane looks at one. */
-    int64_t end = a->w.swarm ? used_blocks(p) : 0, stride = a->w.sum_blocks, first = block;
+    int64_t end = used_blocks(p), stride = a->w.sum_blocks, first = block;
     do {
         int64_t own = first + rapt_lane() * stride;
         uint32_t left = 1;

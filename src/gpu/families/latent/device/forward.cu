@@ -76,7 +76,7 @@ RAPT_INLINE void finish_rows(const latent_forward_arguments *a, const rapt_part 
     RAPT_EACH (half, 2) {
         float sum = rapt_lanes_sum(rows->sum[half], 4),
               reference = rapt_rounded_product(rows->reference[half], owed_scale(&a->in.p));
-        int row = own_row(half);
+        int row = rapt_row_anew(half);
         if (row >= part->unit.rows) continue;
         if (part->parts == 1) {
             query q = query_of(a->in.heads, &part->unit, row);
@@ -173,7 +173,7 @@ RAPT_INLINE void store_sums(const latent_forward_arguments *a, const rapt_part *
                             column_sums &sums) {
     const rapt_tensor *out = &a->in.p.out;
     RAPT_EACH (half, 2) {
-        int row = own_row(half);
+        int row = rapt_row_anew(half);
         int width = row < part->unit.rows ? SUM_COLUMNS : 0;
         query q = query_of(a->in.heads, &part->unit, row);
         bool whole = rapt_uniform(part->parts) == 1;

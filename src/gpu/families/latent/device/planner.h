@@ -12,12 +12,6 @@
 #define SCORES (LATENT_ROWS / 2) /* a thread's registers for a square of 64 */
 #define PANEL_STEPS 4            /* of a product over a panel */
 
-/* As rapt_thread_row, but it takes no register between uses. */
-RAPT_INLINE int own_row(int half) {
-    uint32_t thread = rapt_thread_anew();
-    return (int)(16 * (thread / RAPT_LANES & 3) + (thread % RAPT_LANES >> 2)) + 8 * half;
-}
-
 RAPT_INLINE latent_record *record_of(int tile) {
     return (latent_record *)rapt_shared(AT.planner.records) + (uint32_t)tile % LATENT_RECORDS;
 }

@@ -87,7 +87,7 @@ RAPT_INLINE void hide_scores(const latent_inputs *in, const latent_record *recor
     RAPT_EACH (half, 2) {
         rapt_interval seen = {0, LATENT_ROWS};
         if (!LISTS) {
-            query q = query_of(in->heads, &record->part.unit, own_row(half));
+            query q = query_of(in->heads, &record->part.unit, rapt_row_anew(half));
             seen = rapt_band_row(&record->band, q.index);
             seen = rapt_interval{seen.begin - step.column, seen.end - step.column};
         }
