@@ -39,8 +39,10 @@ RAPT_INLINE rapt_interval rapt_band_row(const rapt_band *b, int row) {
     int begin = centre - b->before;
     int end = centre + b->after + 1;
     if (b->chunk) {
-        int into_chunk = (centre + b->origin) % b->chunk;
-        int chunk_begin = centre - (into_chunk < 0 ? into_chunk + b->chunk : into_chunk);
+        /* Unsigned, the division takes a GPU fewer registers. */
+        int position = centre + b->origin;
+        int rest = (int)((uint32_t)(position < 0 ? ~position : position) % (uint32_t)b->chunk);
+        int chunk_begin = centre - (position < 0 ? b->chunk - 1 - rest : rest);
         begin = rapt_max(begin, chunk_begin);
         end = rapt_min(end, chunk_begin + b->chunk);
     }

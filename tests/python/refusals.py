@@ -78,6 +78,11 @@ def brief_limits(call, backward):
     }
 
 
+def is_crowded(call):
+    sequences = len(call.options.get("q_offsets", ())) - 1
+    return sequences > 64 and 16 * sequences > len(call.inputs["q"])
+
+
 def hopper_limits(call, backward):
     (q, k, v), o = call.inputs.values(), call.options
     tensors = [q, k, v, *[call.d_out] * backward]
@@ -89,7 +94,6 @@ def hopper_limits(call, backward):
         "block_mask",
     }
     sequences = len(o.get("q_offsets", ())) - 1
-    is_crowded = sequences > 64 and 16 * sequences > len(q)
     may_be_long = (o.get("max_q_length") or len(q)) > 128 and len(q) > 128
     is_swarm = may_be_long and "k_offsets" in o and 16 * sequences > len(k)
     return {
@@ -99,7 +103,7 @@ def hopper_limits(call, backward):
         "dropout in fp8": fp8 and o.get("dropout"),
         "invariant fp8 that hides its first keys": fp8 and o.get("invariant") and hides_first_keys,
         "no d_q, d_k or d_v": backward and not call.gradients.keys() & {"d_q", "d_k", "d_v"},
-        "many short sequences": backward and is_crowded and not is_swarm,
+        "many short sequences": backward and is_crowded(call) and not is_swarm,
         "a scale or cap at the end of fp32": scale > 2.0**126
         or cap > 2.0**100
         or (cap and scale and not 2.0**-126 <= scale / cap <= 2.0**100),
@@ -112,6 +116,7 @@ def blackwell_limits(call, backward):
     del limits["invariant fp8 that hides its first keys"]
     return limits | {
         "wide heads": q.shape[-1] > (128 if backward else 192) or v.shape[-1] > 128,
+        "many short sequences": backward and is_crowded(call),
         "a deterministic d_q over many keys": call.options.get("deterministic")
         and "d_q" in call.gradients
         and k.shape[-3] > 256,

@@ -138,6 +138,7 @@ NUMBERS = {
     **{"scale": 0.25, "softcap": 2.0, "dropout": 0.25, "seed": 5, "offset": 8, "chunk": 8},
     **{"first_batch": 1, "first_head": 2, "q_position": 3, "k_position": 1, "threads": 1},
     **{"max_q_length": 9, "max_k_length": 13, "splits": 1, "reserved_sms": 0, "shared_prefix": 0},
+    "key_block": 0,
 }
 
 

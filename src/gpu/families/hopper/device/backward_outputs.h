@@ -78,7 +78,8 @@ RAPT_INLINE void emit_key_gradient(const backward_arguments *a, const backward_r
                                    bool values, float *sum, int dim, float factor) {
     const rapt_problem *p = &a->p;
     const rapt_tensor *to = values ? &p->d_v : &p->d_k;
-    int warp = rapt_uniform((int)(rapt_thread_anew() / RAPT_LANES));
+    /* Each way keeps its variants from spilling. */
+    int warp = rapt_uniform(DROPOUT ? rapt_warp() : (int)(rapt_thread_anew() / RAPT_LANES));
     int consumer = warp / 4;
     if (record->splits > 1) {
         int64_t entry =

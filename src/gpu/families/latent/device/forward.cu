@@ -101,7 +101,7 @@ RAPT_INLINE void score_tiles(const latent_forward_arguments *a) {
     const rapt_problem *p = &a->in.p;
     ring_pair rings = {{0, 0}, {0, 0}};
     uint32_t queries[PANELS * PANEL_WORDS];
-    for (int tile = 0, count = 0; int steps = await_record(tile); tile++) {
+    for (int tile = 0, count = 0, steps; (steps = await_record(tile)); tile++) {
         /* The barriers keep AT.queries from the warpgroup's products while it is written. */
         rapt_named_sync(1, RAPT_GROUP_THREADS);
         take_rows(rings, PANELS, HELD, queries);
@@ -194,7 +194,7 @@ RAPT_INLINE void store_sums(const latent_forward_arguments *a, const rapt_part *
 RAPT_INLINE void add_tiles(const latent_forward_arguments *a, bool front) {
     const int stages = front ? FRONT_STAGES : LATENT_BACK_STAGES;
     column_sums sums;
-    for (int tile = 0, count = 0, slot = -1; int steps = await_record(tile); tile++) {
+    for (int tile = 0, count = 0, slot = -1, steps; (steps = await_record(tile)); tile++) {
         RAPT_EACH (i, SUM_COLUMNS) sums[i & 1][i / 2] = 0.0f;
         if (++slot == stages) slot = 0; /* which the queries take */
         if (WIDENS) arrive_as_widener(front, await_slot(front, tile + count));
@@ -236,7 +236,7 @@ RAPT_INLINE void add_tiles(const latent_forward_arguments *a, bool front) {
 RAPT_INLINE void copy_tiles(const latent_forward_arguments *a, int copier) {
     const latent_inputs *in = &a->in;
     ring_pair rings = {{0, 0}, {0, 0}};
-    for (int tile = 0, count = 0; int steps = await_record(tile); tile++) {
+    for (int tile = 0, count = 0, steps; (steps = await_record(tile)); tile++) {
         copy_queries(in, &in->queries, true, &record_of(tile)->part.unit, copier, &rings);
         free_record(tile);
         RAPT_NO_UNROLL
