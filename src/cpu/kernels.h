@@ -77,6 +77,9 @@ typedef struct rapt_tile {
     bool partial;      /* mask_mod may hide some of it */
 } rapt_tile;
 
+/* A row's totals in forward's tangent: of P as stored, and of P T before and after it is stored. */
+enum { RAPT_WEIGHTS, RAPT_WEIGHED, RAPT_WEIGHED_AS_STORED, RAPT_TANGENT_TOTALS };
+
 /* What backward's tangent has for a tile, in arrays shaped as its scores. */
 typedef struct rapt_tile_tangents {
     float scale;                /* of t_products */
@@ -137,7 +140,8 @@ typedef struct rapt_kernels {
     void (*gradient)(const rapt_tile *tile, float *d_probs, float *across);
 
     /* After `softmax`: turns the tangents of q.k, which lack `scale`, into the scores' tangents
-     * times the weights, packed as those are. It adds each lane's total to `totals`. */
+     * times the weights, packed as those are. It adds to each lane's totals, which are a tile's
+     * pitch apart. */
     void (*weigh)(const rapt_tile *tile, float *t_products, float scale, float *totals);
     /* As `gradient`, but it leaves P's tangent in `scores`, and dS's in t_d_probs and t_across. */
     void (*gradient_tangent)(const rapt_tile *tile, const rapt_tile_tangents *arrays);

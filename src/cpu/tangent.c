@@ -72,7 +72,7 @@ static void attend_tile(rapt_worker *w, int index, const rapt_key_tile *keys, ra
     rapt_tile_product_tangent(w, keys, tile);
     w->kernels->softmax(tile, sums.at, stacked.dim);
     w->kernels->weigh(tile, twin->scores, w->problem->scale,
-                      rapt_matrix_at(sums, stacked.dim - 1, 0).at);
+                      rapt_matrix_at(sums, stacked.dim - RAPT_TANGENT_TOTALS, 0).at);
     rapt_tile_accumulate(w, keys, tile, tile->scores, &stacked);
     add_to_t_out(w, keys, tile, twin->scores, &stacked);
     add_to_t_out(twin, keys, tile, tile->scores, &stacked);
@@ -89,9 +89,11 @@ static void finish_row(rapt_worker *w, int lane, float *sums) {
     float *t_sums = sums + v->columns;
     /* An empty row's sums may hold 0 times a NaN that only its neighbours see. */
     if (lanes->sum[lane] == 0.0f) memset(sums, 0, sizeof(float) * rapt_stacked_width(w->plan).dim);
-    float t_lse = t_sums[v->columns] * row.gain;
-    rapt_save_t_lse(p, batch, token, head, t_lse);
-    w->kernels->add(t_sums, sums, v->columns, -t_lse);
+    const float *totals = t_sums + v->columns;
+    /* These totals were made with P as stored, so they are divided by its sum. */
+    float gain = row.gain / (1.0f + row.gain * (totals[RAPT_WEIGHTS] - lanes->sum[lane]));
+    rapt_save_t_lse(p, batch, token, head, totals[RAPT_WEIGHED] * gain);
+    w->kernels->add(t_sums, sums, v->columns, -totals[RAPT_WEIGHED_AS_STORED] * gain);
     rapt_write_row(w->kernels, &p->out, batch, token, head, sums, v->dim, row.gain);
     rapt_write_row(w->kernels, &p->t_out, batch, token, head, t_sums, v->dim, row.gain);
 }

@@ -97,10 +97,10 @@ RAPT_INLINE int64_t rapt_pitch_for(int words) {
     return rapt_round_up(words, 16) | 16;
 }
 
-/* Forward's tangent sums out, t_out and t_lse as the parts of one wider row. */
+/* Forward's tangent sums out, t_out and its totals as the parts of one wider row. */
 RAPT_INLINE rapt_width rapt_stacked_width(const rapt_cpu_plan *plan) {
     rapt_width stacked = plan->v;
-    stacked.dim = 2 * plan->v.columns + 1;
+    stacked.dim = 2 * plan->v.columns + RAPT_TANGENT_TOTALS;
     stacked.columns = 2 * plan->v.columns + plan->kernels->lanes;
     return stacked;
 }

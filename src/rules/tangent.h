@@ -5,6 +5,10 @@
  *     t_lse = sum P T        t_out = (P T) v + P t_v - t_lse out
  *
  * Both sums are linear in the weights, so they are rescaled with the online softmax as out is.
+ * In a row with one strong key, t_out's first and last terms nearly cancel, but the errors of
+ * rounding P and P T for the products would not. So in the last term, t_lse takes on those errors
+ * too.
+ *
  * Backward makes d_v from P, and d_q and d_k from the products' gradient. The product rule gives
  * their tangents from the three values of a rapt_tangent_terms. */
 #ifndef RAPT_RULES_TANGENT_H

@@ -134,6 +134,17 @@ def test_rising_scores_rescale_both_sums(target):
     check(target, x, gradients=())
 
 
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_a_strong_key_cancels_its_own_tangent(target, dtype):
+    """Each row has one key that takes all the weight, so moving the scores moves nothing."""
+    x = draw(40, 150, (1, 1), dtype=dtype, batch=(1,))
+    x["q"] = 8 * x["k"][:, 110:]
+    x["t_q"] *= 64
+    got, _ = check(target, x, gradients=())
+    # The scores' tangents reach 200, so this is fp32's rounding. That of fp16 would be 0.1.
+    torch.testing.assert_close(got["t_out"], x["t_v"][:, 110:], atol=1e-4, rtol=2**-7)
+
+
 @pytest.mark.parametrize("layout", ["head_major", "inner_stride_2", "misaligned"])
 def test_tangents_may_lie_unlike_their_tensors(target, layout):
     if layout != "head_major":

@@ -15,19 +15,26 @@ RAPT_INLINE vec load_along_keys(const float *from, int64_t pitch, int key, int w
 static void weigh(const rapt_tile *tile, float *t_products, float scale, float *totals) {
     const rapt_tile t = *tile;
     for (int lane = 0; lane < t.width; lane += LANES) {
-        vec total = {0};
+        vec total[RAPT_TANGENT_TOTALS] = {{0}};
         for (int key = 0; key < t.keys; key += 2) {
-            vec weighed[2];
+            vec weights[2], weighed[2];
             UNROLLED (int i = 0; i < 2; i++) {
                 int64_t at = (key + i) * t.pitch + lane;
                 vec t_score = vec_load(t_products + at) * scale;
                 if (t.derivative) t_score *= vec_load(t.derivative + at);
-                weighed[i] = load_along_keys(t.scores + lane, t.pitch, key, i) * t_score;
+                weights[i] = load_along_keys(t.scores + lane, t.pitch, key, i);
+                weighed[i] = weights[i] * t_score;
             }
-            total += weighed[0] + weighed[1];
             store_along_keys(t_products + lane, t.pitch, key, weighed);
+            total[RAPT_WEIGHTS] += weights[0] + weights[1];
+            total[RAPT_WEIGHED] += weighed[0] + weighed[1];
+            total[RAPT_WEIGHED_AS_STORED] += load_along_keys(t_products + lane, t.pitch, key, 0) +
+                                             load_along_keys(t_products + lane, t.pitch, key, 1);
         }
-        vec_store(totals + lane, vec_load(totals + lane) + total);
+        UNROLLED (int n = 0; n < RAPT_TANGENT_TOTALS; n++) {
+            float *at = totals + n * t.pitch + lane;
+            vec_store(at, vec_load(at) + total[n]);
+        }
     }
 }
 

@@ -53,7 +53,7 @@ static const tiling_table fp32_tilings = {
 
 /* Tangents double the scores, the panels and forward's sums. There is no dBias. */
 static const tiling_table tangent_tilings = {
-    {{64, 4, 1, 2, 2, 1, 0}, {128, 8, 1, 1, 3, 1, 0}, {ANY, 8, 1, 1, 2, 1, 0}},
+    {{64, 8, 1, 1, 4, 1, 0}, {ANY, 8, 1, 1, 2, 1, 0}},
     {{64, 8, 1, 1, 3, 2, 0}, {128, 8, 1, 1, 2, 1, 0}, {ANY, 2, 4, 1, 1, 1, 0}},
     {{ANY, 8, 1, 1, 2, 1, 0}},
 };

@@ -118,6 +118,7 @@ RAPT_INLINE void produce(const tangent_arguments *a) {
 typedef struct running_sums {
     float reference[2];     /* before the scale */
     float sum[2], t_sum[2]; /* this thread's shares */
+    float t_error[2];       /* likewise, of rounded P T less T times rounded P */
     float out[OUTPUTS], t_out[OUTPUTS];
 } running_sums;
 
@@ -169,6 +170,7 @@ RAPT_INLINE void follow_maximum(running_sums *r, const float (&s)[SCORES], float
         if (gap > SLACK) r->reference[half] = top;
         r->sum[half] *= factor[half];
         r->t_sum[half] *= factor[half];
+        r->t_error[half] *= factor[half];
     }
     scale_rows(r->out, OUTPUTS, factor);
     scale_rows(r->t_out, OUTPUTS, factor);
@@ -207,6 +209,21 @@ RAPT_INLINE void await_tangents(float (&t)[SCORES], int slot, bool last) {
     if (last) warp_arrive(AT.q_empty);
 }
 
+/* Packs P and P T for two neighbours in a row, whose tangents `t` still lack `scale`. */
+RAPT_INLINE void weigh_pair(const float *s, const float *t, float scale, uint32_t *weights,
+                            uint32_t *t_weights, running_sums *r, int half) {
+    /* Scaling `t` once for both of its uses would make head dim 64 spill. */
+    const float weighed[2] = {t[0] * (scale * s[0]), t[1] * (scale * s[1])};
+    *weights = rapt_pack(TYPE, s[0], s[1]);
+    *t_weights = rapt_pack(TYPE, weighed[0], weighed[1]);
+    RAPT_EACH (i, 2) {
+        r->t_sum[half] += weighed[i];
+        r->t_error[half] += rapt_unpack(TYPE, *t_weights, i);
+        r->t_error[half] =
+            rapt_fma(-t[i] * scale, rapt_unpack(TYPE, *weights, i), r->t_error[half]);
+    }
+}
+
 RAPT_INLINE void take_step(const rapt_problem *p, const tangent_record *record, int consumer,
                            int column, bool edge, bool last, rapt_ring *ring, running_sums *r) {
     float s[SCORES], t[SCORES];
@@ -242,16 +259,15 @@ RAPT_INLINE void take_step(const rapt_problem *p, const tangent_record *record, 
         rapt_wait(AT.full + 8 * keys.slot, keys.parity);
         await_tangents(t, keys.slot, last);
     }
-    RAPT_EACH (i, SCORES) {
-        t[i] *= p->scale * s[i];
-        r->t_sum[rapt_sum_half(i)] += t[i];
-    }
     uint32_t weights[SCORES / 2], t_weights[SCORES / 2];
-    pack_pairs(weights, s, SCORES, TYPE);
-    pack_pairs(t_weights, t, SCORES, TYPE);
+    RAPT_EACH (n, SCORES / 2) {
+        int half = rapt_sum_half(2 * n);
+        weigh_pair(s + 2 * n, t + 2 * n, p->scale, weights + n, t_weights + n, r, half);
+    }
     rapt_pin_words(weights, SCORES / 2);
     rapt_pin_words(t_weights, SCORES / 2);
     rapt_pin(r->t_sum, 2);
+    rapt_pin(r->t_error, 2);
     rapt_pin(r->out, OUTPUTS);
     rapt_pin(r->t_out, OUTPUTS);
 
@@ -288,17 +304,18 @@ RAPT_INLINE void finish_tile(const rapt_problem *p, const tangent_record *record
                              running_sums *r) {
     score_place at = place_of(record, consumer, 0);
     float sink = rapt_head_value(&p->sinks, at.batch, at.heads[0], -RAPT_INFINITY);
-    float gain[2], t_lse[2];
+    float gain[2], mean[2];
     RAPT_EACH (half, 2) {
         float reference = rapt_rounded_product(r->reference[half], logit_scale(p));
         rapt_row_result row = rapt_finish_row(reference, rapt_lanes_sum(r->sum[half], 4), sink);
         gain[half] = row.gain;
-        t_lse[half] = rapt_lanes_sum(r->t_sum[half], 4) * row.gain;
+        float t_lse = rapt_lanes_sum(r->t_sum[half], 4) * row.gain;
+        mean[half] = rapt_fma(rapt_lanes_sum(r->t_error[half], 4), row.gain, t_lse);
         if (at.rows[half] >= at.band.rows || rapt_thread_column()) continue;
         rapt_save_row(p, at.batch, at.row_start + at.rows[half], at.heads[0], row.stats);
-        rapt_save_t_lse(p, at.batch, at.row_start + at.rows[half], at.heads[0], t_lse[half]);
+        rapt_save_t_lse(p, at.batch, at.row_start + at.rows[half], at.heads[0], t_lse);
     }
-    RAPT_EACH (i, OUTPUTS) r->t_out[i] = rapt_fma(-t_lse[rapt_sum_half(i)], r->out[i], r->t_out[i]);
+    RAPT_EACH (i, OUTPUTS) r->t_out[i] = rapt_fma(-mean[rapt_sum_half(i)], r->out[i], r->t_out[i]);
     write_rows(p, &at, &p->out, r->out, gain);
     write_rows(p, &at, &p->t_out, r->t_out, gain);
 }
@@ -316,7 +333,7 @@ RAPT_INLINE void consume(const rapt_problem *p, int consumer) {
         rapt_interval plain = rapt_band_all(&band, record->first_row + consumer * HOPPER_GROUP_ROWS,
                                             HOPPER_GROUP_ROWS);
         plain = rapt_interval{rapt_uniform(plain.begin), rapt_uniform(plain.end)};
-        running_sums r = {{-RAPT_INFINITY, -RAPT_INFINITY}, {}, {}, {}, {}};
+        running_sums r = {{-RAPT_INFINITY, -RAPT_INFINITY}, {}, {}, {}, {}, {}};
         do {
             take_step(p, record, consumer, column, !rapt_interval_covers(plain, column, TILE_K),
                       steps == 1, &ring, &r);

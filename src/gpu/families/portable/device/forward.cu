@@ -26,8 +26,8 @@
 
 typedef struct row_state {
     float reference;
-    float sum, t_sum, peak; /* over this lane's columns */
-    lift lifted;            /* with FP8_TYPE */
+    float sum, t_sum, t_error, peak; /* over this lane's columns */
+    lift lifted;                     /* with FP8_TYPE */
 } row_state;
 
 RAPT_INLINE bool is_huge(float reference) {
@@ -62,6 +62,7 @@ RAPT_INLINE bool follow_maximum(row_state *rows, rapt_sum *out, rapt_sum *s, flo
         rows[y].sum = rapt_rounded_product(rows[y].sum, shrink);
         scale_row(out, OUT_BLOCKS, y, shrink);
         if (TANGENT) rows[y].t_sum *= shrink;
+        if (TANGENT) rows[y].t_error *= shrink;
         if (TANGENT) scale_row(out + OUT_SUMS, OUT_BLOCKS, y, shrink);
         huge |= is_huge(rows[y].reference);
     }
@@ -130,11 +131,12 @@ RAPT_INLINE void report_peak(const rapt_problem *p, const work *w, const row_sta
 }
 
 /* Finishes a row of t_out from the finished row of out, and returns its t_lse. */
-RAPT_INLINE float finish_tangent(rapt_sum *out, int y, float t_sum, float gain) {
-    float t_lse = rapt_row_total(t_sum) * gain;
+RAPT_INLINE float finish_tangent(rapt_sum *out, int y, const row_state *row, float gain) {
+    float t_lse = rapt_row_total(row->t_sum) * gain;
+    float mean = rapt_fma(rapt_row_total(row->t_error), gain, t_lse);
     RAPT_EACH (x, OUT_BLOCKS * RAPT_LANE_COLUMNS) {
         float *t_out = own(out + OUT_SUMS, OUT_BLOCKS, y, x);
-        *t_out = rapt_fma(-t_lse, *own(out, OUT_BLOCKS, y, x), *t_out * gain);
+        *t_out = rapt_fma(-mean, *own(out, OUT_BLOCKS, y, x), *t_out * gain);
     }
     return t_lse;
 }
@@ -154,7 +156,7 @@ RAPT_INLINE void write_results(const rapt_portable_arguments *a, const work *w,
             rapt_row_result result = finish_output(terms, rows[y].reference, sum);
             scale_row(out, OUT_BLOCKS, y, result.gain);
             if (TANGENT) {
-                float t_lse = finish_tangent(out, y, rows[y].t_sum, result.gain);
+                float t_lse = finish_tangent(out, y, &rows[y], result.gain);
                 if (saves) rapt_save_t_lse(p, w->batch, token, head, t_lse);
             }
             if (saves) rapt_save_row(p, w->batch, token, head, result.stats);
@@ -214,7 +216,7 @@ RAPT_INLINE void forward(const rapt_portable_arguments *a) {
     row_state rows[OWN_ROWS];
     RAPT_EACH (y, OWN_ROWS) {
         rows[y].reference = rows[y].peak = -RAPT_INFINITY;
-        rows[y].sum = rows[y].t_sum = 0.0f;
+        rows[y].sum = rows[y].t_sum = rows[y].t_error = 0.0f;
         rows[y].lifted.factor = TOP_WEIGHT;
         rows[y].lifted.reference = -RAPT_INFINITY;
     }
@@ -263,10 +265,8 @@ RAPT_INLINE void forward(const rapt_portable_arguments *a) {
         }
         if (DROPOUT) drop(s, &w, at, 0);
         if (TANGENT) {
-            weigh_tangents(p, t, s, derivatives);
-            RAPT_EACH (y, OWN_ROWS) {
-                RAPT_EACH (x, OWN_COLUMNS) rows[y].t_sum += *score(t, y, x);
-            }
+            RAPT_EACH (y, OWN_ROWS)
+                weigh_tangents(p, t, s, derivatives, y, &rows[y].t_sum, &rows[y].t_error);
             add_dual_values(out, out + OUT_SUMS, s, t, v_panel);
         } else if (FP8_TYPE) {
             RAPT_EACH (y, OWN_ROWS) lift_row(&rows[y].lifted, rows[y].reference, out, s, y);

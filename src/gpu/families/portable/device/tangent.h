@@ -81,14 +81,20 @@ RAPT_INLINE void stream_tangent_dots(const rapt_problem *p, const work *w, step 
 
 /* ---- Forward ---- */
 
-/* Turns the products' tangents into the scores', times the weights in `s`. */
+/* Turns a row of the products' tangents into the scores', T, times the weights P in `s`. `t_error`
+ * adds up rounded P T less T times rounded P. */
 RAPT_INLINE void weigh_tangents(const rapt_problem *p, rapt_sum *t, rapt_sum *s,
-                                rapt_sum *derivatives) {
-    RAPT_EACH (y, OWN_ROWS) {
-        RAPT_EACH (x, OWN_COLUMNS) {
-            float slope = RAPT_DEFINES_DERIVATIVE ? p->scale * *score(derivatives, y, x) : p->scale;
-            *score(t, y, x) *= slope * *score(s, y, x);
-        }
+                                rapt_sum *derivatives, int y, float *t_sum, float *t_error) {
+    RAPT_EACH (x, OWN_COLUMNS) {
+        float slope = RAPT_DEFINES_DERIVATIVE ? p->scale * *score(derivatives, y, x) : p->scale;
+        float *weight = score(s, y, x), *weighed = score(t, y, x), tangent = *weighed * slope;
+        *weighed = tangent * *weight;
+        *t_sum += *weighed;
+        if (PARTS > 1) continue;
+        uint32_t pair = rapt_pack(MATRIX_TYPE, *weight, *weighed);
+        *weight = rapt_unpack(MATRIX_TYPE, pair, 0);
+        *weighed = rapt_unpack(MATRIX_TYPE, pair, 1);
+        *t_error += rapt_fma(-tangent, *weight, *weighed);
     }
 }
 
