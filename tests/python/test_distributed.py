@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import random
+import weakref
 from unittest import mock
 
 import pytest
@@ -285,6 +286,23 @@ def round_trip(group, layout):
 def test_shard_and_gather(ranks):
     assert ranks.run(round_trip, 3, "contiguous") == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
     assert ranks.run(round_trip, 3, "zigzag") == [[0, 1, 10, 11], [2, 3, 8, 9], [4, 5, 6, 7]]
+
+
+def check_destroyed_group(_, strategy):
+    group = dist.new_group()
+    q = torch.randn(1, 8, dist.get_world_size(), 16, requires_grad=True)
+    out = parallel.attention(q, q, q, group=group, strategy=strategy)
+    alive = weakref.ref(group)
+    dist.destroy_process_group(group)
+    del group
+    assert alive() is None
+    with pytest.raises(RuntimeError, match="has been destroyed"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_an_output_does_not_keep_its_group_alive(ranks, strategy):
+    ranks.run(check_destroyed_group, ranks.count, strategy)
 
 
 def test_there_must_be_a_process_group():

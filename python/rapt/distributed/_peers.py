@@ -27,9 +27,17 @@ class Peers:
         self.rank, self.count = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise ValueError("group does not include this process")
-        self.group: Any = group or dist.group.WORLD
+        # Autograd keeps this object. If that kept a destroyed group, its threads would outlive it,
+        # and could abort the process as Python exits.
+        self._group = weakref.ref(group or dist.group.WORLD)
         config = dist.get_backend_config(group)
         self.backends = dict(entry.split(":") for entry in config.split(","))
+
+    @property
+    def group(self) -> Any:
+        if (group := self._group()) is None:
+            raise RuntimeError("the process group that forward used has been destroyed")
+        return group
 
     def carrier(self, device: torch.device) -> torch.device:
         """Where a tensor must be to travel: gloo moves host memory, NCCL only a GPU's."""
