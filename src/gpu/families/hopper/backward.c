@@ -136,19 +136,23 @@ static rapt_status choose_launch(const rapt_problem *p, rapt_settings *settings,
     bool narrow =
         rapt_max(shape.dim_qk, shape.dim_v) <= (plain_scores(p) ? 80 : 64) && shape.tile_q == 64;
     bool crowded = want.d_v && sum_columns(config_of(choice), want) > MOST_SUM_COLUMNS;
-    int dk_first = want.d_k && (shape.stages == 1 || shape.dim_qk > 160 || crowded);
+    bool ordered = want.d_q && config_of(choice)->ordered;
+    bool may_split_dq = want.d_q && want.d_k && !want.d_v && !ordered && shape.stages == 1 &&
+                        dq_width(shape.dim_qk) == 128 && plain_scores(p);
+    int dk_first = want.d_k && !may_split_dq && (shape.stages == 1 || shape.dim_qk > 160 || crowded);
+    dk_first = rapt_ranged_setting(settings, "dk_first", dk_first, 0, want.d_k, &status);
+    rapt_define(v, "DQ_SPLIT", may_split_dq && !dk_first);
     rapt_define(v, "CROWDED", crowded);
     rapt_define_number(v, "HELD", "h",
                        rapt_ranged_setting(settings, "hold", narrow ? 2 : 0, 0, 2, &status));
-    rapt_define_number(v, "DK_FIRST", "f",
-                       rapt_ranged_setting(settings, "dk_first", dk_first, 0, want.d_k, &status));
+    rapt_define_number(v, "DK_FIRST", "f", dk_first);
     int dv_steps = want.d_v ? shape.tile_q / 16 : 0;
     rapt_define_number(v, "EARLY_STEPS", "e",
                        rapt_ranged_setting(settings, "early_steps",
                                            early_steps(p, shape, dv_steps, crowded), 0, dv_steps,
                                            &status));
     rapt_define_option(v, "BESIDE", "beside", slot == VALUES_ALONE);
-    rapt_define_option(v, "ORDERED", "ordered", want.d_q && config_of(choice)->ordered);
+    rapt_define_option(v, "ORDERED", "ordered", ordered);
     rapt_define_option(v, "STAGED_BIAS", "staged", shape.staged_bias);
     v->shared_bytes = backward_layout_of(shape).total;
     return status;
@@ -234,7 +238,7 @@ rapt_status rapt_hopper_choose_backward(const rapt_problem *p, rapt_settings *se
     if (rapt_ranged_setting(settings, "values_alone", wide && !squeezes, wide && !squeezes, wide,
                             &status)) {
         want.d_v = false;
-        c->main_share = rapt_ranged_setting(settings, "main_share", 78, 1, 100, &status);
+        c->main_share = rapt_ranged_setting(settings, "main_share", 76, 1, 100, &status);
         RAPT_TRY(status);
         RAPT_TRY(
             choose_launch(p, &(rapt_settings){0}, choice, VALUES_ALONE, (wanted){.d_v = true}));

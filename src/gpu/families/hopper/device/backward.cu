@@ -51,6 +51,9 @@
 /* A trip to shared memory waits behind the additions to dQ. Where dQ's product is the last to run,
  * nothing would hide that, so the next step is opened before them. */
 #define OPENS_EARLY (WANTS_DQ && DK_FIRST && !SEPARATE_Q)
+/* With DQ_SPLIT, dQ is made a panel at a time, so that other products hide all its additions: dP
+ * those of the first panel, and dK those of the second. */
+#define LATE_DQ_COLUMN (DQ_SPLIT ? 64 : 0)
 /* dV is DV_STEPS products of 16 queries each, and the first EARLY_STEPS run while dS is made.
  * Registers allow no more, since until then P is needed in both its forms. */
 #define DV_STEPS (WANTS_DV ? TILE_Q / 16 : 0)
@@ -70,6 +73,8 @@ RAPT_INLINE void assume_tiling(void) {
     RAPT_ASSUME(EARLY_STEPS <= DV_STEPS, "the early products are some of dV's");
     RAPT_ASSUME(!CROWDED || (NEEDS_DS && !LATE_DP), "dP in halves starts with the scores");
     RAPT_ASSUME((WANTS_DK || !DK_FIRST) && (WANTS_DQ || !ORDERED), "what it orders is wanted");
+    RAPT_ASSUME(!DQ_SPLIT || (DQ_WIDTH == 128 && TILE_Q == 64 && DP_FIRST && !DK_FIRST && !ORDERED),
+                "dQ's first panel borrows the registers of the scores, and takes no turn");
     RAPT_ASSUME(CONSUMERS * CONSUMER_REGISTERS + PRODUCER_REGISTERS <= 504,
                 "the warpgroups share the 168 registers that each starts with");
 }
@@ -117,12 +122,13 @@ RAPT_INLINE void multiply_dp(float (&dp)[DP_SCORES], const key_tile *tile, int d
     multiply_along(dp, tile->consumer, tile->v, V_HELD, tile->v_words, d_out, DIM_V);
 }
 
-/* Of the previous step. */
-RAPT_INLINE void multiply_dq(float (&dq)[DQ_WIDTH / 2], const key_tile *tile) {
+/* Of the previous step, from one of the consumer's columns on. */
+template <int COUNT>
+RAPT_INLINE void multiply_dq(float (&dq)[COUNT], const key_tile *tile, int column) {
     const int panel_bytes = TILE_K * RAPT_PANEL_BYTES;
     int slot = rapt_ring_at(tile->previous.count, DS_BUFFERS).slot;
     int ds_panel = HALVED_ROWS ? tile->consumer : 0;
-    int k_panel = dq_column(tile->consumer, 0) / 64;
+    int k_panel = dq_column(tile->consumer, column) / 64;
     rapt_operand ds = rapt_operand_at(AT.ds + slot * AT.ds_bytes + ds_panel * panel_bytes, TILE_K);
     rapt_operand k = rapt_operand_at(tile->k + k_panel * panel_bytes, TILE_K);
     if (SHARED_PANEL) k = rapt_operand_skipping(k, tile->consumer ? 64 : panel_bytes);
@@ -136,8 +142,8 @@ RAPT_INLINE void multiply_dq(float (&dq)[DQ_WIDTH / 2], const key_tile *tile) {
 }
 
 /* Follows the wait for a dQ. */
-RAPT_INLINE void free_ds(step_name step, float *dq) {
-    rapt_pin(dq, DQ_WIDTH / 2);
+template <int COUNT> RAPT_INLINE void free_ds(step_name step, float (&dq)[COUNT]) {
+    rapt_pin(dq, COUNT);
     warp_arrive(AT.ds_empty + 8 * rapt_ring_at(step.count, DS_BUFFERS).slot);
 }
 
@@ -201,10 +207,10 @@ RAPT_INLINE void add_gradients(const backward_arguments *a, key_tile *tile, uint
                                uint32_t *ds_words, bool makes_dq, bool last) {
     int count = tile->step.count;
     int slot = rapt_ring_at(count, STAGES).slot;
-    float dq[DQ_WIDTH / 2];
+    float dq[(DQ_WIDTH - LATE_DQ_COLUMN) / 2];
 
     /* Start the products: the previous step's dQ = dS K, the rest of dV, and dK. */
-    if (makes_dq && !DK_FIRST) multiply_dq(dq, tile);
+    if (makes_dq && !DK_FIRST) multiply_dq(dq, tile, LATE_DQ_COLUMN);
     if (LATE_STEPS)
         multiply_across(tile->dv, p_words, AT.d_out + slot * AT.d_out_bytes, EARLY_STEPS,
                         LATE_STEPS);
@@ -214,19 +220,35 @@ RAPT_INLINE void add_gradients(const backward_arguments *a, key_tile *tile, uint
     /* Add the previous step's dQ to its sums. Its wait leaves dV and dK running. */
     const step_name previous = tile->previous;
     if (DK_FIRST) close_step(tile, slot, p_words, ds_words);
-    if (makes_dq && DK_FIRST) multiply_dq(dq, tile);
+    if (makes_dq && DK_FIRST) multiply_dq(dq, tile, 0);
     if (OPENS_EARLY) open_step(tile, count + 1, !last);
     if (makes_dq) {
         await_dq_turn(previous, tile->consumer);
         rapt_products_wait(DK_FIRST ? 0 : (LATE_STEPS > 0) + WANTS_DK);
         free_ds(previous, dq);
-        emit_dq(a, tile->record, previous, dq, tile->consumer);
+        emit_dq(a, tile->record, previous, dq, tile->consumer, LATE_DQ_COLUMN);
     }
 
     /* Free this step and open the next. With one stage, the next cannot load until then. */
     if (SEPARATE_Q && !DK_FIRST) close_step(tile, slot, p_words, ds_words);
     if (!OPENS_EARLY) open_step(tile, count + 1, !last);
     if (!SEPARATE_Q && !DK_FIRST) close_step(tile, slot, p_words, ds_words);
+}
+
+/* Starts dP, and adds the first panel of the previous step's dQ to its sums. Only a plain step has
+ * them overlap, since ptxas cannot follow a product in flight past a branch. */
+RAPT_INLINE void multiply_dp_and_dq(const backward_arguments *a, key_tile *tile, bool plain,
+                                    float (&dp)[DP_SCORES], float (&dq)[SCORES]) {
+    if (plain || !(tile->step.flags & STEP_FIRST)) {
+        await_ds(tile->previous.count, true, false);
+        multiply_dq(dq, tile, 0);
+        if (plain) multiply_dp(dp, tile, AT.d_out);
+        if (plain) rapt_products_wait(1);
+        if (!plain) rapt_products_wait(0);
+        rapt_pin(dq, SCORES);
+        emit_run(a, tile->record, tile->previous, dq_run{dq, tile->consumer, 0, LATE_DQ_COLUMN});
+    }
+    if (!plain) multiply_dp(dp, tile, AT.d_out);
 }
 
 /* A consumer's warp is alone on its scheduler, so every branch is a stall. Most steps have no flag
@@ -245,7 +267,8 @@ RAPT_INLINE void take_step(const backward_arguments *a, key_tile *tile, bool pla
     const bool dp_late = NEEDS_DS && (plain ? ALWAYS_LATE_DP : LATE_DP);
     const bool dp_second = NEEDS_DS && !DP_FIRST && !dp_late;
     if (!NEEDS_DS) rapt_take_turn(tile->consumer);
-    if (DP_FIRST) multiply_dp(dp, tile, d_out);
+    if (DQ_SPLIT) multiply_dp_and_dq(a, tile, plain, dp, s);
+    if (DP_FIRST && !DQ_SPLIT) multiply_dp(dp, tile, d_out);
     if (SEPARATE_Q) rapt_wait(AT.q_full, ring.parity);
     multiply_along(s, tile->consumer, tile->k, K_HELD, tile->k_words, AT.q + ring.slot * AT.q_bytes,
                    DIM_QK);
@@ -264,7 +287,7 @@ RAPT_INLINE void take_step(const backward_arguments *a, key_tile *tile, bool pla
     /* Ask early about the buffers of dS, so that the waits below are seldom needed. */
     bool makes_dq = takes_dq(tile->consumer, count - 1) && !(flags & STEP_FIRST);
     bool clear =
-        plain && WANTS_DQ && await_ds(count, false, true) & await_ds(count - 1, true, true);
+        plain && WANTS_DQ && await_ds(count, false, true) & (DQ_SPLIT || await_ds(count - 1, true, true));
 
     /* With dP in halves, wait for the first and turn it into dS. */
     if (CROWDED) {
@@ -297,7 +320,7 @@ RAPT_INLINE void take_step(const backward_arguments *a, key_tile *tile, bool pla
         if (flags & STEP_FIRST) reclaim_staging();
         if (__builtin_expect(!clear, !plain)) {
             await_ds(count, false, false);
-            if (makes_dq) await_ds(count - 1, true, false);
+            if (makes_dq && !DQ_SPLIT) await_ds(count - 1, true, false);
         }
         write_ds(ds_words, count);
     }
@@ -322,7 +345,7 @@ RAPT_INLINE void take_steps(const backward_arguments *a, key_tile *tile) {
 
 RAPT_INLINE void emit_last_dq(const backward_arguments *a, const key_tile *tile, float *dq) {
     await_dq_turn(tile->previous, tile->consumer);
-    emit_dq(a, tile->record, tile->previous, dq, tile->consumer);
+    emit_dq(a, tile->record, tile->previous, dq, tile->consumer, 0);
 }
 
 /* Where registers allow, the last step's dQ is added last: the fences of dK and dV and the chores'
@@ -336,7 +359,7 @@ RAPT_INLINE void finish_tile(const backward_arguments *a, key_tile *tile, bool h
     /* Make the last step's dQ, once both consumers have written its dS. That is K's last use. */
     if (makes_dq) {
         await_ds(tile->previous.count, true, false);
-        multiply_dq(dq, tile);
+        multiply_dq(dq, tile, 0);
         rapt_products_wait(0);
         free_ds(tile->previous, dq);
     }

@@ -63,9 +63,10 @@ RAPT_INLINE void emit_run(const backward_arguments *a, const backward_record *re
     }
 }
 
+/* `dq` has the consumer's columns from `column` on. */
 RAPT_INLINE void emit_dq(const backward_arguments *a, const backward_record *record, step_name step,
-                         float *dq, int consumer) {
-    emit_run(a, record, step, dq_run{dq, consumer, 0, SHARED_PANEL ? 64 : DQ_WIDTH});
+                         float *dq, int consumer, int column) {
+    emit_run(a, record, step, dq_run{dq, consumer, column, SHARED_PANEL ? 64 : DQ_WIDTH - column});
     if (SHARED_PANEL) emit_run(a, record, step, dq_run{dq + 32, consumer, 64, 32});
     if (ORDERED) {
         rapt_warp_barrier();
