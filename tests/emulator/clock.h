@@ -25,6 +25,7 @@ enum {
 typedef struct emu_clock {
     uint32_t seen[EMU_AGENTS];
     uint32_t fenced[EMU_PRODUCT_AGENTS]; /* what a proxy fence has followed */
+    uint32_t landed[EMU_COPY_AGENTS];    /* the warps' loads that are known to be over */
 } emu_clock;
 
 /* 0 is an event that every clock has seen. */
@@ -54,6 +55,7 @@ static inline void emu_raise(uint32_t *restrict to, const uint32_t *restrict fro
 static inline void emu_join(emu_clock *to, const emu_clock *from) {
     emu_raise(to->seen, from->seen, EMU_AGENTS);
     emu_raise(to->fenced, from->fenced, EMU_PRODUCT_AGENTS);
+    emu_raise(to->landed, from->landed, EMU_COPY_AGENTS);
 }
 
 #endif

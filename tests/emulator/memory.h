@@ -15,6 +15,9 @@ void emu_check_shared(const char *instruction, int offset, int bytes, int alignm
 void emu_async_write(emu_event event, int offset, int bytes);
 void emu_async_read(emu_event event, int line);
 
+/* The warp's loads of shared memory are over: it has fenced, or is taken to have used them. */
+void emu_loads_land(void);
+
 /* Where a swizzle of `span` bytes (32, 64 or 128; 16 is none) puts an offset. */
 static inline int emu_swizzled(int offset, int span) {
     return offset ^ (offset >> 7 & (span / 16 - 1)) << 4;

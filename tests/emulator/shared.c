@@ -61,6 +61,17 @@ static void require_written(const shadow *s, access now, int line, int first, in
         require_order(now, (access){s->writes[line][i], true}, line * LINE_WORDS + i);
 }
 
+/* An arrival can overtake its warp's loads, and then so can a TMA load that waited for it. */
+static void require_landed(access now, emu_event read, int word) {
+    if (emu_agent_of(now.event) < EMU_MBARRIER_AGENTS ||
+        emu_time_of(read) <= emu_now.warp->clock.landed[emu_agent_of(read)]) {
+        return;
+    }
+    emu_fail("%s writes shared byte %d, but %s may still be reading it: no proxy fence or product "
+             "came between that read and the arrival. %s",
+             doer_of(now.event).text, 4 * word, doer_of(read).text, emu_last_wait().text);
+}
+
 static void require_read(const shadow *s, access now, int line, int first, int end) {
     for (uint64_t set = s->lines[line].async_readers; set; set &= set - 1) {
         int n = __builtin_ctzll(set);
@@ -73,6 +84,7 @@ static void require_read(const shadow *s, access now, int line, int first, int e
         for (int i = first; i < end; i++) {
             emu_event read = emu_event_of(agent, s->reads[warp][line][i]);
             require_order(now, (access){read, false}, line * LINE_WORDS + i);
+            require_landed(now, read, line * LINE_WORDS + i);
         }
     }
 }
@@ -150,11 +162,17 @@ void emu_async_read(emu_event event, int line) {
     s->async_reads[n][line] = emu_time_of(event);
 }
 
+void emu_loads_land(void) {
+    emu_clock *clock = &emu_now.warp->clock;
+    int agent = emu_warp_agent();
+    clock->landed[agent] = clock->seen[agent]++;
+}
+
 /* It covers what the warp has waited for too, so the writer or the reader may run it. */
 void emu_proxy_fence(void) {
     emu_clock *clock = &emu_now.warp->clock;
     memcpy(clock->fenced, clock->seen, sizeof clock->fenced);
-    clock->seen[emu_warp_agent()]++;
+    emu_loads_land();
 }
 
 static void start_block(void) {

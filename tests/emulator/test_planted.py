@@ -32,6 +32,11 @@ FORWARD = Case(
 BACKWARD = "--passes bwd --len-q 200 --len-k 600 --kernels family=hopper,query_splits=1"
 ORDERED = Case(f"{HOPPER}/backward*", f"--heads 2 --deterministic {BACKWARD}")
 LAGGING = Case(f"{HOPPER}/backward*", f"--heads 8 {BACKWARD},section_mb=0,lag_waves=1")
+HELD = Case(
+    "gpu/persistent/device/boxes.h",
+    "--passes bwd --heads 4 --len-q 60 --len-k 1500 --dim 128 "
+    "--kernels family=hopper,hold=1,kv_pairs=1",
+)
 DECODE = Case(
     "gpu/families/decode/device/*",
     "--passes fwd --heads 64 --heads-kv 1 --len-q 1 --len-k 300 --kernels family=decode",
@@ -175,6 +180,11 @@ FAULTS = {
         [remove("rapt_publish_shared")],
         r"wgmma reads .* no proxy fence has followed the write by <warp>'s cp.async",
     ),
+    "no proxy fence between a read and its arrival": (
+        HELD,
+        [remove("rapt_publish_shared")],
+        r"TMA load .* writes shared byte \d+, but <warp> may still be reading it",
+    ),
     # Between blocks
     "no wait for a turn": (
         ORDERED,
@@ -215,7 +225,9 @@ def plant(root, files, pattern, replacement):
 
 
 @pytest.mark.parametrize(
-    "case", [FORWARD, ORDERED, LAGGING, DECODE], ids=["forward", "ordered", "lagging", "decode"]
+    "case",
+    [FORWARD, ORDERED, LAGGING, HELD, DECODE],
+    ids=["forward", "ordered", "lagging", "held", "decode"],
 )
 def test_the_case_passes_without_a_fault(case):
     run = check(case)

@@ -195,6 +195,7 @@ void emu_wgmma(emu_element element, int flags, float *sum, int count, const uint
 static bool commit(emu_request *first) {
     (void)first;
     state()->open_group++;
+    emu_loads_land();
     return true;
 }
 

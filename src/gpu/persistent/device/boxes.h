@@ -29,6 +29,14 @@ RAPT_INLINE void warp_arrive(int barrier) {
     if (rapt_elect()) rapt_arrive(barrier);
 }
 
+/* The same, when the warp has read the buffer and has yet to use the values. An arrival can
+ * overtake those reads, and TMA would then overwrite what they are waiting for. */
+RAPT_INLINE void arrive_after_reads(int barrier) {
+    rapt_publish_shared();
+    rapt_warp_barrier();
+    warp_arrive(barrier);
+}
+
 /* Waits until the warp's last TMA store has left its staging buffer. */
 RAPT_INLINE void reclaim_staging(void) {
     if (rapt_elect()) rapt_stores_wait_read();

@@ -89,7 +89,12 @@ typedef struct key_tile {
 } key_tile;
 
 RAPT_INLINE void free_kv(int tile, bool values) {
-    warp_arrive(AT.kv_empty + 8 * kv_buffer(tile, values).slot);
+    int empty = AT.kv_empty + 8 * kv_buffer(tile, values).slot;
+    if (values ? V_HELD : K_HELD) {
+        arrive_after_reads(empty);
+    } else {
+        warp_arrive(empty);
+    }
 }
 
 /* Starts sum = this consumer's keys or values, times a step's queries or dO transposed. */
@@ -286,8 +291,8 @@ RAPT_INLINE void take_step(const backward_arguments *a, key_tile *tile, bool pla
 
     /* Ask early about the buffers of dS, so that the waits below are seldom needed. */
     bool makes_dq = takes_dq(tile->consumer, count - 1) && !(flags & STEP_FIRST);
-    bool clear =
-        plain && WANTS_DQ && await_ds(count, false, true) & (DQ_SPLIT || await_ds(count - 1, true, true));
+    bool clear = plain && WANTS_DQ &&
+                 await_ds(count, false, true) & (DQ_SPLIT || await_ds(count - 1, true, true));
 
     /* With dP in halves, wait for the first and turn it into dS. */
     if (CROWDED) {

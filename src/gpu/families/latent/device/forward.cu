@@ -106,7 +106,6 @@ RAPT_INLINE void score_tiles(const latent_forward_arguments *a) {
         rapt_named_sync(1, RAPT_GROUP_THREADS);
         take_rows(rings, PANELS, HELD, queries);
         free_rows(&rings);
-        rapt_publish_shared();
         rapt_named_sync(1, RAPT_GROUP_THREADS);
 
         running_rows rows;

@@ -35,6 +35,8 @@ RAPT_INLINE void take_rows(ring_pair rings, int panels, int held, uint32_t *word
         if (panel >= held) write_panel(AT.queries + (panel - held) * LATENT_PANEL_BYTES, at, own);
     }
     rapt_pin_words(words, held * PANEL_WORDS);
+    /* This also keeps free_rows behind the reads: see arrive_after_reads. */
+    rapt_publish_shared();
 }
 
 RAPT_INLINE void free_rows(ring_pair *rings) {
