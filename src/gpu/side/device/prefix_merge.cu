@@ -5,6 +5,9 @@
 #include "gpu/side/device/side.h"
 #include "rules/softmax.h"
 
+/* Their loads are in flight together. */
+#define PARTS_AT_ONCE 4
+
 /* A finished piece of a row, as the sums that it came from. */
 RAPT_INLINE rapt_partial reopened(const rapt_tensor *stats, int64_t at, rapt_piece values) {
     const float *pair = (const float *)stats->data + at;
@@ -16,11 +19,19 @@ RAPT_INLINE rapt_partial reopened(const rapt_tensor *stats, int64_t at, rapt_pie
 RAPT_INLINE rapt_partial join_parts(const rapt_prefix_arguments *a, int token, int head,
                                     int first) {
     rapt_partial joined = rapt_empty_partial();
-    for (int part = 0; part < a->part_count; part++) {
-        int64_t row = rapt_row_offset(&a->part_out, part, token, head);
-        rapt_piece values = rapt_load_floats((const float *)a->part_out.data + row + first);
-        int64_t at = rapt_row_offset(&a->part_stats, part, token, head);
-        joined = rapt_join_partials(joined, reopened(&a->part_stats, at, values));
+    RAPT_NO_UNROLL
+    for (int next = 0; next < a->part_count; next += PARTS_AT_ONCE) {
+        rapt_partial parts[PARTS_AT_ONCE];
+        RAPT_EACH (n, PARTS_AT_ONCE) {
+            int part = rapt_min(next + n, a->part_count - 1);
+            int64_t row = rapt_row_offset(&a->part_out, part, token, head);
+            rapt_piece values = rapt_load_floats((const float *)a->part_out.data + row + first);
+            int64_t at = rapt_row_offset(&a->part_stats, part, token, head);
+            parts[n] = reopened(&a->part_stats, at, values);
+        }
+        RAPT_EACH (n, PARTS_AT_ONCE) {
+            if (next + n < a->part_count) joined = rapt_join_partials(joined, parts[n]);
+        }
     }
     return joined;
 }
