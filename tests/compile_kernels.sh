@@ -22,6 +22,7 @@ else
 fi
 compile "$@" --arch sm_90 --match 'hopper*' --len 1024 --dim 80
 compile "$@" --arch sm_90 --kernels family=wide --match 'wide*' --passes bwd --dim 512
+compile "$@" --arch sm_90 --kernels family=wide --match 'wide*scores*' --passes bwd --dim 256 --softcap 30
 lists='--arch sm_90 --len 4k --dim 128 --indices 4 --kernels family=lists'
 compile "$@" $lists --key-block 64 --match 'lists*'
 compile "$@" $lists --key-block 128 --match 'lists_*ward*'

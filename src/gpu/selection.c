@@ -10,7 +10,7 @@
 
 const rapt_family *const rapt_families[] = {
     &rapt_latent_family,   &rapt_brief_family,     &rapt_lists_family,
-    &rapt_decode_family,   &rapt_hopper_family,    &rapt_wide_family,
+    &rapt_decode_family,   &rapt_wide_family,      &rapt_hopper_family,
     &rapt_portable_family, &rapt_blackwell_family, NULL};
 
 /* What runs the pass for a family, or null. */

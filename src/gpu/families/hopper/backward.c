@@ -139,7 +139,8 @@ static rapt_status choose_launch(const rapt_problem *p, rapt_settings *settings,
     bool ordered = want.d_q && config_of(choice)->ordered;
     bool may_split_dq = want.d_q && want.d_k && !want.d_v && !ordered && shape.stages == 1 &&
                         dq_width(shape.dim_qk) == 128 && plain_scores(p);
-    int dk_first = want.d_k && !may_split_dq && (shape.stages == 1 || shape.dim_qk > 160 || crowded);
+    int dk_first =
+        want.d_k && !may_split_dq && (shape.stages == 1 || shape.dim_qk > 160 || crowded);
     dk_first = rapt_ranged_setting(settings, "dk_first", dk_first, 0, want.d_k, &status);
     rapt_define(v, "DQ_SPLIT", may_split_dq && !dk_first);
     rapt_define(v, "CROWDED", crowded);

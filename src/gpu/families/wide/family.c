@@ -1,19 +1,23 @@
-/* The wide family: Hopper's backward pass at head dims above 256. There q, k, v and d_out do not
- * fit on chip together, but a score costs so much that storing it is cheap. So it takes a bounded
- * piece of the problem at a time (device/arguments.h): one kernel writes the piece's P and dS to
- * the workspace, and another multiplies them into the gradients. */
-#include "gpu/families/wide/device/arguments.h"
+/* The wide family: Hopper's backward pass at head dims of 256 and above. There q, k, v and d_out
+ * hardly fit on chip together, but a score costs so much that storing it is cheap. So it takes a
+ * bounded piece of the problem at a time (pieces.h): one kernel writes the piece's P and dS to the
+ * workspace, and another multiplies them into the gradients. */
+#include "gpu/families/wide/pieces.h"
 #include "gpu/persistent/planning.h"
 
 #include <string.h>
 
 enum { PREPARE, SCORES, PRODUCTS };
-enum { KEPT_TILE_BYTES = WIDE_PLANES * WIDE_TILE * WIDE_TILE * 2, USUAL_TILES = 2048 };
+enum { KEPT_TILE_BYTES = WIDE_PLANES * WIDE_TILE * WIDE_TILE * 2, USUAL_TILES = 2112 };
+
+/* While a piece's products run, the scores of the one before or after it do. */
+enum { OVERLAPPED_BUFFERS = 3 };
 
 typedef struct config {
-    int tiles;         /* of P and dS that the workspace holds */
-    int rows, columns; /* of a piece of a unit that has more */
+    wide_cut cut;
+    int buffers; /* that each hold a piece's P and dS */
     int width;
+    bool held;
     size_t counters, deltas, kept, sums[WIDE_GRADIENTS]; /* in the workspace */
 } config;
 _Static_assert(sizeof(config) <= sizeof((rapt_choice){0}.config), "the choice holds the config");
@@ -34,46 +38,40 @@ static const char *refusal(const rapt_target *target, const rapt_problem *p, rap
     return rapt_persistent_misfit(p, pass);
 }
 
-static int tiles_of(int64_t tokens) {
-    return rapt_ceil_div((int)tokens, WIDE_TILE);
+static bool holds_rows(const rapt_problem *p) {
+    return p->dim_qk <= WIDE_HELD_DIM && p->dim_v <= WIDE_HELD_DIM;
+}
+
+/* Whether the tiles would be less than `eighths` full of scores. */
+static bool is_mostly_padding(const rapt_problem *p, int eighths) {
+    int64_t tiles = (int64_t)rapt_wide_tiles_of(p->len_q) * rapt_wide_tiles_of(p->len_k);
+    return 8 * p->len_q * p->len_k < eighths * tiles * WIDE_TILE * WIDE_TILE;
+}
+
+/* The Hopper family adds to dQ once for each tile, which at its widest heads costs more than
+ * storing the scores. But a piece that is small, or whose lines differ much, leaves processors
+ * idle. */
+static bool beats_hopper(const rapt_target *target, const rapt_problem *p) {
+    enum { NARROWER_DIM = 224, FEWEST_WAVES = 8 };
+    if (p->dim_qk <= NARROWER_DIM || p->dim_v <= NARROWER_DIM || is_mostly_padding(p, 7) ||
+        !rapt_wide_has_one_band(p) || p->window_left < RAPT_UNBOUNDED || p->chunk) {
+        return false;
+    }
+    wide_piece whole = rapt_wide_whole(p);
+    double unit_tiles = (double)whole.rows * whole.columns;
+    bool is_causal = p->window_right < RAPT_UNBOUNDED;
+    return whole.units * unit_tiles >= FEWEST_WAVES * target->processors &&
+           (!is_causal || unit_tiles <= USUAL_TILES / 2);
 }
 
 /* The portable kernels win if our tiles would be mostly padding, or our pieces mostly hidden. */
 static bool defers(const rapt_target *target, const rapt_problem *p, rapt_pass pass) {
-    enum { HOPPER_DIM = 256, NARROW_BAND = 256, LONG_SEQUENCE = 4096 };
-    (void)target, (void)pass;
-    if (p->dim_qk <= HOPPER_DIM && p->dim_v <= HOPPER_DIM) return true;
+    enum { NARROW_BAND = 256, LONG_SEQUENCE = 4096 };
+    (void)pass;
+    if (holds_rows(p)) return !beats_hopper(target, p);
     bool narrow =
         p->window_left + p->window_right < NARROW_BAND || (p->chunk && p->chunk <= NARROW_BAND);
-    int64_t padded = (int64_t)tiles_of(p->len_q) * tiles_of(p->len_k) * WIDE_TILE * WIDE_TILE;
-    return 4 * p->len_q * p->len_k < padded || (narrow && p->len_k > LONG_SEQUENCE);
-}
-
-static wide_piece whole_of(const rapt_problem *p) {
-    return (wide_piece){.units = (int)(p->batch * p->heads_kv),
-                        .rows = tiles_of(p->len_q) * rapt_group_size(p),
-                        .columns = tiles_of(p->len_k)};
-}
-
-/* The size of the fewest equal shares of `count` that are no larger than `most`. */
-static int even_share(int count, int most) {
-    return rapt_ceil_div(count, rapt_ceil_div(count, most));
-}
-
-/* Pieces are near to square, since each one moves the sums along both of its sides. */
-static void cut_units(wide_piece whole, config *c) {
-    int side = 1;
-    while ((side + 1) * (side + 1) <= c->tiles) side++;
-    c->columns = even_share(whole.columns, rapt_max(side, c->tiles / whole.rows));
-    c->rows = even_share(whole.rows, c->tiles / c->columns);
-}
-
-/* A run may be smaller than its plan, and then a piece may hold more units. */
-static wide_piece largest_piece(wide_piece whole, const config *c) {
-    int fitting = c->tiles / whole.rows / whole.columns;
-    if (!fitting) return (wide_piece){.units = 1, .rows = c->rows, .columns = c->columns};
-    whole.units = even_share(whole.units, fitting);
-    return whole;
+    return is_mostly_padding(p, 2) || (narrow && p->len_k > LONG_SEQUENCE);
 }
 
 static int parts_of(const rapt_problem *p, int gradient, int width) {
@@ -88,16 +86,16 @@ static int all_parts(const rapt_problem *p, int width) {
 }
 
 static void reserve(const rapt_problem *p, config *c, size_t *workspace) {
-    wide_piece whole = whole_of(p);
-    cut_units(whole, c);
-    wide_piece piece = largest_piece(whole, c);
-    c->tiles = piece.units * piece.rows * piece.columns;
+    const wide_piece whole = rapt_wide_whole(p), most = rapt_wide_largest_piece(p, c->cut);
+    bool is_one =
+        most.units == whole.units && most.rows == whole.rows && most.columns == whole.columns;
+    c->buffers = is_one ? 1 : OVERLAPPED_BUFFERS;
     c->counters = rapt_reserve(workspace, 2 * sizeof(uint32_t));
     c->deltas = rapt_reserve(workspace, sizeof(float) * (size_t)(p->batch * p->heads_q * p->len_q));
-    c->kept = rapt_reserve(workspace, (size_t)c->tiles * KEPT_TILE_BYTES);
+    c->kept = rapt_reserve(workspace, (size_t)c->buffers * (size_t)c->cut.tiles * KEPT_TILE_BYTES);
     for (int i = 0; i < WIDE_GRADIENTS; i++) {
-        bool is_cut = i == WIDE_D_Q ? c->columns < whole.columns : c->rows < whole.rows;
-        size_t lines = !is_cut ? 0 : i == WIDE_D_Q ? c->rows : whole.columns;
+        bool is_cut = i == WIDE_D_Q ? most.columns < whole.columns : most.rows < whole.rows;
+        size_t lines = !is_cut ? 0 : i == WIDE_D_Q ? most.rows : whole.columns;
         c->sums[i] = rapt_reserve(workspace, lines * WIDE_TILE * sizeof(float) *
                                                  (size_t)(parts_of(p, i, c->width) * c->width));
     }
@@ -121,18 +119,27 @@ static rapt_status choose(const rapt_problem *p, rapt_settings *settings, rapt_c
     rapt_status status = RAPT_OK;
     int panels = 3 * all_parts(p, 3 * WIDE_STEP) < 4 * all_parts(p, 4 * WIDE_STEP) ? 3 : 4;
     c->width = WIDE_STEP * rapt_ranged_setting(settings, "panels", panels, 2, 4, &status);
-    c->tiles = rapt_ranged_setting(settings, "piece_tiles", USUAL_TILES, 1, 1 << 16, &status);
+    int tiles = rapt_ranged_setting(settings, "piece_tiles", USUAL_TILES, 1, 1 << 16, &status);
+    c->held = rapt_ranged_setting(settings, "hold", holds_rows(p), 0, holds_rows(p), &status);
     RAPT_TRY(status);
+    c->cut = rapt_wide_cut(p, tiles);
     reserve(p, c, &choice->workspace);
 
     rapt_variant *v = &choice->variants[PREPARE];
     rapt_start_specific(v, "gpu/families/wide/device/prepare.cu", "wide_prepare",
-                        32 * WIDE_PREPARE_ROWS);
+                        4 * WIDE_PREPARE_ROWS);
     rapt_define_type(v, "TYPE", NULL, p->q.type, RAPT_ABSENT);
     rapt_define_type(v, "OUT_TYPE", NULL, p->out.type, p->q.type);
+    rapt_define_number(v, "DIM_V", "_v", 256 * rapt_ceil_div((int)p->dim_v, 256));
 
     v = &choice->variants[SCORES];
-    rapt_start_specific(v, "gpu/families/wide/device/scores.cu", "wide_scores", WIDE_THREADS);
+    if (c->held) {
+        rapt_start_specific(v, "gpu/families/wide/device/held_scores.cu", "wide_held_scores",
+                            WIDE_THREADS);
+    } else {
+        rapt_start_specific(v, "gpu/families/wide/device/scores.cu", "wide_scores", WIDE_THREADS);
+    }
+    rapt_define(v, "X", rapt_ranged_setting(settings, "x", 0, 0, 1023, &status));
     rapt_define_scores(v, p, offsetof(wide_scores_arguments, p));
     RAPT_TRY(
         define_stages(v, &choice->target, settings, "score_stages", WIDE_TILE, WIDE_STAGING_BYTES));
@@ -155,18 +162,19 @@ static rapt_status make_maps(const config *c, const rapt_problem *p, char *works
         .data = workspace + c->kept,
         .type = p->q.type,
         .stride = {(int64_t)WIDE_TILE * WIDE_TILE, WIDE_STEP, (int64_t)WIDE_TILE * WIDE_STEP, 1}};
-    const rapt_view kept = {&planes, (int64_t)WIDE_PLANES * c->tiles, WIDE_TILE,
+    const rapt_view kept = {&planes, (int64_t)WIDE_PLANES * c->buffers * c->cut.tiles, WIDE_TILE,
                             WIDE_TILE / WIDE_STEP, WIDE_STEP};
     const rapt_view q = rapt_query_view(p, &p->q, p->dim_qk),
                     k = rapt_key_view(p, &p->k, p->dim_qk);
     const rapt_view d_out = rapt_query_view(p, &p->d_out, p->dim_v);
+    const int keys = c->held ? WIDE_STEP : WIDE_TILE;
 #define BOXES(view, tokens, to)                                                                    \
     { view, tokens, true, &(to).map, &(to).axes }
     const rapt_map_boxes maps[] = {
         BOXES(q, WIDE_TILE, s->q),
-        BOXES(k, WIDE_TILE, s->k),
+        BOXES(k, keys, s->k),
         BOXES(d_out, WIDE_TILE, s->d_out),
-        BOXES(rapt_key_view(p, &p->v, p->dim_v), WIDE_TILE, s->v),
+        BOXES(rapt_key_view(p, &p->v, p->dim_v), keys, s->v),
         BOXES(kept, WIDE_WARP_ROWS, s->kept),
         BOXES(k, WIDE_STEP, m->factors[WIDE_D_Q]),
         BOXES(q, WIDE_STEP, m->factors[WIDE_D_K]),
@@ -177,69 +185,66 @@ static rapt_status make_maps(const config *c, const rapt_problem *p, char *works
     return rapt_maps_make(maps, sizeof maps / sizeof *maps);
 }
 
-/* Whether the host can tell that a piece has no work. The first along a line may have zeros to
- * write. */
-static bool is_idle(const rapt_problem *p, wide_piece piece) {
-    if (!piece.first_row || !piece.first_column ||
-        rapt_features_of(p) &
-            (RAPT_FEATURE(STARTS) | RAPT_FEATURE(LENGTHS) | RAPT_FEATURE(POSITIONS))) {
-        return false;
-    }
-    rapt_band band = rapt_band_of(p, rapt_query_span(p, 0), rapt_key_span(p, 0));
-    int first = piece.first_row / rapt_group_size(p);
-    int end = rapt_ceil_div(piece.first_row + piece.rows, rapt_group_size(p));
-    rapt_interval met =
-        rapt_band_tiles(&band, first * WIDE_TILE, (end - first) * WIDE_TILE, WIDE_TILE);
-    return !rapt_interval_meets(met, piece.first_column, piece.columns);
+typedef struct launcher {
+    const rapt_choice *choice;
+    void *stream;
+    uint32_t *counters;
+    int launches;
+    wide_scores_arguments scores;
+    wide_products_arguments products;
+} launcher;
+
+static rapt_status launch(launcher *l, int slot, wide_piece piece, bool beside) {
+    const rapt_problem *p = &l->scores.p;
+    int parts = all_parts(p, ((const config *)l->choice->config)->width);
+    int unit_tickets =
+        slot == SCORES ? piece.rows * piece.columns : rapt_max(piece.rows, piece.columns) * parts;
+    int turn = l->launches++ % 2, tickets = piece.units * unit_tickets;
+    l->scores.work = l->products.work = (wide_work){
+        piece, {.counter = l->counters + turn, .tickets = tickets}, l->counters + !turn, beside};
+    rapt_launch how = {rapt_min(rapt_usable_processors(l->choice, p), tickets), 0, true,
+                       slot == SCORES ? (const void *)&l->scores : &l->products,
+                       slot == SCORES ? sizeof l->scores : sizeof l->products};
+    return rapt_gpu_launch(l->choice->kernels[slot], &how, l->stream);
 }
 
-static rapt_status run_piece(const rapt_choice *choice, wide_piece piece, wide_scores_arguments *s,
-                             wide_products_arguments *m, void *stream) {
-    const config *c = (const config *)choice->config;
-    int processors = rapt_usable_processors(choice, &s->p);
-    int unit_products = rapt_max(piece.rows, piece.columns) * all_parts(&s->p, c->width);
-    s->work.piece = m->work.piece = piece;
-    s->work.schedule.tickets = piece.units * piece.rows * piece.columns;
-    m->work.schedule.tickets = piece.units * unit_products;
-    rapt_launch scores = {rapt_min(processors, s->work.schedule.tickets), 0, true, s, sizeof *s};
-    rapt_launch products = {rapt_min(processors, m->work.schedule.tickets), 0, true, m, sizeof *m};
-    RAPT_TRY(rapt_gpu_launch(choice->kernels[SCORES], &scores, stream));
-    return rapt_gpu_launch(choice->kernels[PRODUCTS], &products, stream);
+/* With several buffers, a piece's products are launched after the next piece's scores. No launch
+ * then needs the one before it, and it takes the processors that that one leaves. */
+static rapt_status launch_pieces(launcher *l, const config *c, const rapt_problem *p) {
+    const wide_piece most = rapt_wide_largest_piece(p, c->cut);
+    const bool overlaps = c->buffers > 1;
+    wide_piece piece = most, behind;
+    int count = 0;
+    do {
+        piece.first_tile = count % c->buffers * c->cut.tiles;
+        RAPT_TRY(launch(l, SCORES, piece, overlaps && count));
+        if (overlaps && count) RAPT_TRY(launch(l, PRODUCTS, behind, true));
+        if (!overlaps) RAPT_TRY(launch(l, PRODUCTS, piece, false));
+        behind = piece;
+        count++;
+    } while (rapt_wide_next_piece(p, most, &piece));
+    bool resumes = behind.first_row || behind.first_column;
+    return overlaps ? launch(l, PRODUCTS, behind, count > 1 && !resumes) : RAPT_OK;
 }
 
 static rapt_status run(const rapt_choice *choice, const rapt_problem *p, void *workspace,
                        void *stream) {
     const config *c = (const config *)choice->config;
     char *base = workspace;
-    uint32_t *counters = (uint32_t *)(base + c->counters);
-    wide_prepare_arguments first = {*p, (float *)(base + c->deltas), counters};
-    wide_scores_arguments s = {.work = {.schedule.counter = counters, .next_counter = counters + 1},
-                               .deltas = first.deltas,
-                               .p = *p};
-    wide_products_arguments m = {
-        .work = {.schedule.counter = counters + 1, .next_counter = counters}, .p = *p};
+    wide_prepare_arguments first = {*p, (float *)(base + c->deltas),
+                                    (uint32_t *)(base + c->counters)};
+    launcher l = {choice, stream, first.next_counter, .scores = {.deltas = first.deltas, .p = *p},
+                  .products.p = *p};
     for (int i = 0; i < WIDE_GRADIENTS; i++) {
-        m.parts[i] = parts_of(p, i, c->width);
-        m.sums[i] = (float *)(base + c->sums[i]);
+        l.products.parts[i] = parts_of(p, i, c->width);
+        l.products.sums[i] = (float *)(base + c->sums[i]);
     }
-    RAPT_TRY(make_maps(c, p, base, &s, &m));
+    RAPT_TRY(make_maps(c, p, base, &l.scores, &l.products));
     rapt_launch prepare = {
         rapt_ceil_div((int)(p->batch * p->heads_q * p->len_q), WIDE_PREPARE_ROWS), 0, true, &first,
         sizeof first};
     RAPT_TRY(rapt_gpu_launch(choice->kernels[PREPARE], &prepare, stream));
-
-    const wide_piece whole = whole_of(p), most = largest_piece(whole, c);
-    for (int unit = 0; unit < whole.units; unit += most.units) {
-        for (int row = 0; row < whole.rows; row += most.rows) {
-            for (int column = 0; column < whole.columns; column += most.columns) {
-                wide_piece piece = {unit,   rapt_min(most.units, whole.units - unit),
-                                    row,    rapt_min(most.rows, whole.rows - row),
-                                    column, rapt_min(most.columns, whole.columns - column)};
-                if (!is_idle(p, piece)) RAPT_TRY(run_piece(choice, piece, &s, &m, stream));
-            }
-        }
-    }
-    return RAPT_OK;
+    return launch_pieces(&l, c, p);
 }
 
 const rapt_family rapt_wide_family = {.name = "wide",

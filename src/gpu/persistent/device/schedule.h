@@ -16,8 +16,13 @@ typedef struct schedule_cursor {
     int end; /* lane l: the ticket after the last one of sequence next_batch - 32 + l */
 } schedule_cursor;
 
+/* Returns the first of them. */
+RAPT_INLINE int draw_tickets(const ticket_schedule *s, int count) {
+    return rapt_uniform(rapt_lane() == 0 ? (int)rapt_atomic_count(s->counter, count) : 0);
+}
+
 RAPT_INLINE int draw_ticket(const ticket_schedule *s) {
-    return rapt_uniform(rapt_lane() == 0 ? (int)rapt_atomic_count(s->counter, 1) : 0);
+    return draw_tickets(s, 1);
 }
 
 /* For a block whose first ticket was its own number. */

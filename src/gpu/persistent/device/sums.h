@@ -23,15 +23,20 @@ RAPT_INLINE void scale_rows(float *x, int count, const float factor[2]) {
     for (int i = 0; i < count; i++) x[i] *= factor[rapt_sum_half(i)];
 }
 
-/* Writes a warp's 16 rows of a sum in a 16-bit type, through its rows of a tile of `rows` rows. */
-RAPT_INLINE void store_staged(const float *sum, int dim, int type, int staging, int rows,
-                              const tensor_map *map, rapt_corner corner) {
+/* Puts a warp's 16 rows of a sum, in a 16-bit type, in its rows of a tile of `rows` rows. */
+RAPT_INLINE void stage_rows(const float *sum, int dim, int type, int staging, int rows) {
     RAPT_UNROLL
     for (int step = 0; step < rapt_ceil_div(dim, 16); step++) {
         uint32_t words[4] = {0, 0, 0, 0};
         pack_pairs(words, sum + 8 * step, rapt_min(8, dim / 2 - 8 * step), type);
         rapt_stmatrix(staging + rapt_fragment_offset(rows, 0, step), words, false);
     }
+}
+
+/* The same, and then writes them to a tensor. */
+RAPT_INLINE void store_staged(const float *sum, int dim, int type, int staging, int rows,
+                              const tensor_map *map, rapt_corner corner) {
+    stage_rows(sum, dim, type, staging, rows);
     rapt_publish_shared();
     rapt_warp_barrier();
     if (!rapt_elect()) return;

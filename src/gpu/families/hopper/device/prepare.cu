@@ -2,41 +2,10 @@
  * offset, and readies the block's dQ. Four threads share a row. It also zeroes every counter that
  * backward reads, since the workspace may hold anything. */
 #include "gpu/families/hopper/device/backward_arguments.h"
-#include "gpu/prim/hopper.h"
+#include "gpu/persistent/device/out_dot.h"
 #include "rules/softmax.h"
 
 #define THREADS (PREPARE_ROW_THREADS * TILE_Q)
-
-RAPT_INLINE void read_eight(float x[8], const void *data, int type, int64_t offset) {
-    const rapt_bytes16 *at =
-        (const rapt_bytes16 *)((const char *)data + offset * rapt_type_size(type));
-    rapt_bytes16 words[2] = {at[0], at[type == RAPT_F32]};
-    RAPT_UNROLL
-    for (int n = 0; n < 8; n++) {
-        x[n] = type == RAPT_F32 ? rapt_bits_float(words[n / 4].word[n % 4])
-                                : rapt_unpack(type, words[0].word[n / 2], n % 2);
-    }
-}
-
-/* This thread's share of dO.O. Every load is made, so that all are in flight at once. */
-RAPT_INLINE float partial_dot(const rapt_problem *p, int batch, int token, int head) {
-    int64_t out = rapt_row_offset(&p->out, batch, token, head);
-    int64_t d_out = rapt_row_offset(&p->d_out, batch, token, head);
-    float dot = 0.0f;
-    RAPT_UNROLL
-    for (int first = 0; first < DIM_V; first += 32) {
-        int column = first + 8 * (rapt_lane() & 3);
-        bool exists = column < p->dim_v;
-        float x[8], y[8];
-        read_eight(x, p->out.data, OUT_TYPE, out + (exists ? column : 0));
-        read_eight(y, p->d_out.data, TYPE, d_out + (exists ? column : 0));
-        float sum = dot;
-        RAPT_UNROLL
-        for (int n = 0; n < 8; n++) sum = rapt_fma(x[n], y[n], sum);
-        dot = exists ? sum : dot;
-    }
-    return dot;
-}
 
 RAPT_INLINE void zero_quads(void *to, int first, int count, int stride) {
     for (int quad = first; quad < count; quad += stride)

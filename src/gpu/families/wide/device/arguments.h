@@ -9,12 +9,13 @@
 #include "gpu/persistent/device/layout.h"
 #include "rules/band.h"
 
-#define WIDE_TILE 128 /* tokens along each side of a tile */
-#define WIDE_STEP 64  /* terms that a stage adds to each sum; also a consumer's rows */
+#define WIDE_TILE 128     /* tokens along each side of a tile */
+#define WIDE_STEP 64      /* terms that a stage adds to each sum; also a consumer's rows */
+#define WIDE_HELD_DIM 256 /* the most dims of q and of d_out that registers hold */
 #define WIDE_CONSUMERS 2
 #define WIDE_WARP_ROWS 16
 #define WIDE_THREADS 384
-#define WIDE_PREPARE_ROWS 8 /* of a block, a warp for each */
+#define WIDE_PREPARE_ROWS 64 /* of a block, with four threads for each */
 
 /* Shared memory has the barriers and the records, then the stages, then any staging. */
 #define WIDE_CONTROL_BYTES 1024
@@ -31,13 +32,16 @@ enum { WIDE_D_Q, WIDE_D_K, WIDE_D_V, WIDE_GRADIENTS };
 
 typedef struct wide_piece {
     int first_unit, units, first_row, rows, first_column, columns;
+    int first_tile, pitch; /* in the workspace: see wide_kept_entry */
 } wide_piece;
 
-/* `unit` counts from the piece's first. */
+/* `unit` counts from the piece's first. Units lie in pairs, with `pitch` tiles to a row, and the
+ * second is turned half round. Two causal units then need little more room than one whole. */
 RAPT_INLINE int wide_kept_entry(const wide_piece *piece, int unit, int row, int column, int plane) {
-    int tile = (unit * piece->rows + row - piece->first_row) * piece->columns + column -
-               piece->first_column;
-    return WIDE_PLANES * tile + plane;
+    int tile = (row - piece->first_row) * piece->pitch + column - piece->first_column;
+    int pair_tiles = piece->rows * piece->pitch;
+    tile = unit / 2 * pair_tiles + (unit % 2 ? pair_tiles - 1 - tile : tile);
+    return WIDE_PLANES * (piece->first_tile + tile) + plane;
 }
 
 RAPT_INLINE int64_t wide_delta_index(const rapt_problem *p, int batch, int head, int token) {
@@ -49,11 +53,12 @@ typedef struct wide_mapped {
     map_axes axes;
 } wide_mapped;
 
-/* The scores and the products take turns, and each zeroes the other's counter of tickets. */
+/* Launches use two counters of tickets in turn, and each zeroes the next one's. */
 typedef struct wide_work {
     wide_piece piece;
     ticket_schedule schedule;
     uint32_t *next_counter;
+    bool beside; /* it needs nothing of the launch before it, and starts while that one runs */
 } wide_work;
 
 typedef struct wide_prepare_arguments {

@@ -18,6 +18,7 @@
 #define PRODUCER_REGISTERS 56
 #define CONSUMER_REGISTERS 224
 #define CONSUMER_WARPS (4 * WIDE_CONSUMERS)
+#define USHER (CONSUMER_WARPS + 3)
 #define SUMS (DIM / 2) /* of a consumer's thread */
 #define FIRST_OPERAND_BYTES (WIDE_STEP * RAPT_PANEL_BYTES)
 #define SECOND_OPERAND (WIDE_CONSUMERS * FIRST_OPERAND_BYTES)
@@ -35,9 +36,9 @@ typedef struct tile_record {
     rapt_band band;
     int batch, head; /* batch is -1 when the work has run out */
     int first_row, row_start;
-    int first_column;          /* a key of the scores, or a dim of a gradient */
-    int entry;                 /* in the workspace: of the scores' P, or of a gradient's sums */
-    int column_start, kv_head; /* the scores' alone */
+    int first_column; /* a key of the scores, or a dim of a gradient */
+    int entry;        /* in the workspace: of the scores' P, or of a gradient's sums */
+    int column_start, kv_head, opens; /* the scores' alone; the last if the row is a new one */
     int gradient, steps, resumes, finishes; /* the products' alone */
 } tile_record;
 
@@ -58,11 +59,23 @@ RAPT_INLINE int start_block(const wide_work *work) {
     rapt_mbarriers_init(RECORD_EMPTY, 2, CONSUMER_WARPS);
     rapt_mbarrier_publish();
     rapt_barrier();
-    /* Until now, the previous kernel may have been using the workspace. */
-    rapt_await_previous();
-    rapt_release_next();
-    if (rapt_block() == 0 && rapt_thread() == 0) *work->next_counter = 0;
+    if (work->beside) {
+        rapt_fence();
+    } else {
+        rapt_await_previous();
+    }
     return rapt_uniform(rapt_warp());
+}
+
+/* Lets the next launch start once the previous one has ended, so that at most two run at a time. */
+RAPT_INLINE void usher(const wide_work *work) {
+    rapt_await_previous();
+    if (rapt_block() == 0 && rapt_lane() == 0) {
+        *work->next_counter = 0;
+        rapt_fence();
+    }
+    rapt_warp_barrier();
+    rapt_release_next();
 }
 
 /* ---- The producer ---- */

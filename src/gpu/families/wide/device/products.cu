@@ -102,8 +102,7 @@ RAPT_INLINE void produce(const wide_products_arguments *a) {
     const ticket_schedule *schedule = &a->work.schedule;
     rapt_ring ring = {0, 0};
     int tile = 0;
-    for (int ticket = rapt_block(); ticket < schedule->tickets;
-         ticket = next_ticket(schedule, ticket)) {
+    for (int ticket; (ticket = draw_ticket(schedule)) < schedule->tickets;) {
         product made = product_of(a, ticket);
         if (made.exists) tile += send_product(a, made, tile, &ring);
     }
@@ -168,6 +167,7 @@ RAPT_INLINE void products(const wide_products_arguments *a) {
     if (warp >= CONSUMER_WARPS) {
         rapt_give_registers(PRODUCER_REGISTERS);
         if (warp == CONSUMER_WARPS) produce(a);
+        if (warp == USHER) usher(&a->work);
     } else {
         rapt_take_registers(CONSUMER_REGISTERS);
         consume(a, warp / 4);
