@@ -58,9 +58,29 @@ def test_it_is_chosen_for_wide_heads_that_fill_its_tiles(card, tokens, dim, wind
     assert plan_for(card, tokens, dim, window=window).kernels[0].startswith(family)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "dim", "options", "family"),
+    [
+        (1024, 256, {}, "wide"),
+        (1024, 200, {"causal": True}, "wide"),
+        (16384, 256, {}, "wide"),
+        (16384, 256, {"causal": True}, "hopper"),
+        (16384, 256, {"causal": True, "deterministic": True}, "wide"),
+        (1024, 192, {}, "hopper"),
+        (128, 256, {}, "hopper"),
+        (4096, 256, {"window": (128, 0)}, "hopper"),
+        (1024, 256, {"kernels": "dk_first=1"}, "hopper"),
+    ],
+)
+def test_it_takes_the_hopper_familys_widest_heads_if_its_pieces_are_even(
+    card, tokens, dim, options, family
+):
+    assert plan_for(card, tokens, dim, **options).kernels[0].startswith(family)
+
+
 @pytest.mark.parametrize(("tokens", "heads"), [(4096, 16), (65536, 1)])
 def test_the_workspace_does_not_grow_with_the_scores(card, tokens, heads):
     plan = plan_for(card, tokens, 512, heads)
     assert plan.kernels[0].startswith("wide")
-    scores, sums_of_dq, sums_of_dk_and_dv = 128 << 20, 16 << 20, tokens * 2 * 512 * 4
+    scores, sums_of_dq, sums_of_dk_and_dv = 3 * 132 << 20, 16 << 20, tokens * 2 * 512 * 4
     assert plan.workspace_size <= scores + sums_of_dq + sums_of_dk_and_dv

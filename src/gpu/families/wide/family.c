@@ -1,4 +1,4 @@
-/* The wide family: Hopper's backward pass at head dims of 256 and above. There q, k, v and d_out
+/* The wide family: Hopper's backward pass at head dims above 192. There q, k, v and d_out
  * hardly fit on chip together, but a score costs so much that storing it is cheap. So it takes a
  * bounded piece of the problem at a time (pieces.h): one kernel writes the piece's P and dS to the
  * workspace, and another multiplies them into the gradients. */
@@ -49,26 +49,30 @@ static bool is_mostly_padding(const rapt_problem *p, int eighths) {
 }
 
 /* The Hopper family adds to dQ once for each tile, which at its widest heads costs more than
- * storing the scores. But a piece that is small, or whose lines differ much, leaves processors
- * idle. */
-static bool beats_hopper(const rapt_target *target, const rapt_problem *p) {
-    enum { NARROWER_DIM = 224, FEWEST_WAVES = 8 };
-    if (p->dim_qk <= NARROWER_DIM || p->dim_v <= NARROWER_DIM || is_mostly_padding(p, 7) ||
-        !rapt_wide_has_one_band(p) || p->window_left < RAPT_UNBOUNDED || p->chunk) {
+ * storing the scores. But one block sums a whole line of a piece, so a long line leaves processors
+ * idle, and so do the uneven pieces of a causal unit that is cut. */
+static bool beats_hopper(const rapt_problem *p) {
+    enum { NARROWER_DIM = 192, LONGEST_LINE = 64 };
+    if (p->dim_qk <= NARROWER_DIM || p->dim_v <= NARROWER_DIM || is_mostly_padding(p, 6) ||
+        p->len_k <= WIDE_TILE || !rapt_wide_has_one_band(p) || p->window_left < RAPT_UNBOUNDED ||
+        p->chunk) {
         return false;
     }
-    wide_piece whole = rapt_wide_whole(p);
-    double unit_tiles = (double)whole.rows * whole.columns;
-    bool is_causal = p->window_right < RAPT_UNBOUNDED;
-    return whole.units * unit_tiles >= FEWEST_WAVES * target->processors &&
-           (!is_causal || unit_tiles <= USUAL_TILES / 2);
+    const wide_piece whole = rapt_wide_whole(p);
+    const wide_piece most = rapt_wide_largest_piece(p, rapt_wide_cut(p, USUAL_TILES));
+    bool is_cut = most.rows < whole.rows || most.columns < whole.columns;
+    bool is_uneven = is_cut && p->window_right < RAPT_UNBOUNDED;
+    /* Ordering its additions costs the Hopper family more than uneven pieces cost this one. */
+    return rapt_max(most.rows, most.columns) <= LONGEST_LINE &&
+           (!is_uneven || p->flags & RAPT_DETERMINISTIC);
 }
 
 /* The portable kernels win if our tiles would be mostly padding, or our pieces mostly hidden. */
 static bool defers(const rapt_target *target, const rapt_problem *p, rapt_pass pass) {
     enum { NARROW_BAND = 256, LONG_SEQUENCE = 4096 };
+    (void)target;
     (void)pass;
-    if (holds_rows(p)) return !beats_hopper(target, p);
+    if (holds_rows(p)) return !beats_hopper(p);
     bool narrow =
         p->window_left + p->window_right < NARROW_BAND || (p->chunk && p->chunk <= NARROW_BAND);
     return is_mostly_padding(p, 2) || (narrow && p->len_k > LONG_SEQUENCE);
@@ -139,7 +143,6 @@ static rapt_status choose(const rapt_problem *p, rapt_settings *settings, rapt_c
     } else {
         rapt_start_specific(v, "gpu/families/wide/device/scores.cu", "wide_scores", WIDE_THREADS);
     }
-    rapt_define(v, "X", rapt_ranged_setting(settings, "x", 0, 0, 1023, &status));
     rapt_define_scores(v, p, offsetof(wide_scores_arguments, p));
     RAPT_TRY(
         define_stages(v, &choice->target, settings, "score_stages", WIDE_TILE, WIDE_STAGING_BYTES));

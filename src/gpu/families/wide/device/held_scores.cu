@@ -89,11 +89,10 @@ RAPT_INLINE void take_panel(const wide_scores_arguments *a, const tile_record *t
     int entry = rapt_uniform(t->entry), column = rapt_uniform(t->first_column) + panel * WIDE_STEP;
 
     /* 1. Make P, while dP's product runs if registers allow. */
-    if (X & 1) rapt_take_turn(warp / 4);
+    rapt_take_turn(warp / 4);
     int keys = multiply_held(s, held->q, ring);
-    if (X & 1 && X & 2) rapt_pass_turn(warp / 4, WIDE_CONSUMERS);
     int values = LATE_DP ? 0 : multiply_held(d_probs, held->d_out, ring);
-    if (X & 1 && !(X & 2)) rapt_pass_turn(warp / 4, WIDE_CONSUMERS);
+    rapt_pass_turn(warp / 4, WIDE_CONSUMERS);
     rapt_products_wait(LATE_DP ? 0 : 1);
     rapt_pin(s, SCORES);
     warp_arrive(EMPTY + 8 * keys);
@@ -116,7 +115,7 @@ RAPT_INLINE void consume(const wide_scores_arguments *a, int warp) {
     RAPT_ASSUME(WIDE_HELD_DIM == WIDE_TILE + DIM, "64 keys fill a stage");
     rapt_ring ring = {0, 0};
     int tile = 0, consumer = warp / 4;
-    if (X & 1 && consumer == 1) rapt_pass_turn(consumer, WIDE_CONSUMERS);
+    if (consumer == 1) rapt_pass_turn(consumer, WIDE_CONSUMERS);
     for (bool more = await_record(tile); more;) {
         held_row held;
         hold(held.q, warp, &ring);
@@ -130,7 +129,7 @@ RAPT_INLINE void consume(const wide_scores_arguments *a, int warp) {
             more = await_record(tile);
         } while (more && !rapt_uniform(record_of(tile)->opens));
     }
-    if (X & 1 && consumer == 0) rapt_take_turn(consumer);
+    if (consumer == 0) rapt_take_turn(consumer);
 }
 
 RAPT_KERNEL(scores, wide_scores_arguments, WIDE_THREADS, 1)
