@@ -77,8 +77,10 @@ static rapt_status choose_sizes(const rapt_problem *p, rapt_pass pass, rapt_sett
     int64_t key_bytes = (int64_t)sizeof(float) * (cpu->qk.columns + cpu->v.columns);
     int64_t row_bytes = backward ? key_bytes * 2 / k->pack + key_bytes / 2 : key_bytes;
     if (rapt_is_tangent(pass)) row_bytes *= 2;
+    /* In backward the block shares the cache with a stripe, which only fp32 products notice. */
+    int64_t room = backward && k->pack == 1 ? BLOCK_BYTES / 2 : BLOCK_BYTES;
     int most_rows = RAPT_CPU_MAX_ROWS;
-    while (most_rows > 128 && most_rows * row_bytes > BLOCK_BYTES) most_rows /= 2;
+    while (most_rows > 128 && most_rows * row_bytes > room) most_rows /= 2;
     cpu->block_rows = fit(most_rows, cpu->tile_rows, RAPT_CPU_MAX_ROWS);
     RAPT_TRY(take_size(settings, "block_q", cpu->tile_rows, RAPT_CPU_MAX_ROWS, &cpu->block_rows));
     int64_t rows = block_queries(p) * rapt_group_size(p);

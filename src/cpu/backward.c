@@ -25,6 +25,9 @@ typedef struct stripe {
     uint64_t *written; /* a bit for each tile of keys; the others hold garbage */
     rapt_matrix d_k, d_v;
     rapt_interval columns;
+    /* A sum that is the only one can go out a tile at a time, while products hide the misses. */
+    int final_from;     /* no later block sees the columns from here on */
+    uint64_t handed_in; /* a bit for each tile that has gone out */
 } stripe;
 
 int64_t rapt_backward_capacity(const rapt_problem *p, const rapt_cpu_plan *plan, int threads) {
@@ -42,7 +45,9 @@ static stripe stripe_in(const rapt_cpu_plan *plan, float *memory, int keys, int 
     stripe s = {(uint64_t *)(void *)memory,
                 {memory + 16, pitch},
                 {memory + 16 + plan->qk.columns, pitch},
-                {first, rapt_min(first + plan->stripe_keys, keys)}};
+                {first, rapt_min(first + plan->stripe_keys, keys)},
+                INT32_MAX,
+                0};
     return s;
 }
 
@@ -63,6 +68,15 @@ static void touch(const rapt_cpu_plan *plan, const stripe *s, int tile) {
     int keys = s->columns.end - s->columns.begin - tile * plan->tile_keys;
     keys = rapt_min(rapt_round_up(keys, RAPT_CPU_GRANULE), plan->tile_keys);
     memset(tile_sums(plan, s, tile), 0, sizeof(float) * keys * s->d_k.pitch);
+}
+
+/* A long stripe does not stay in the cache from one block to the next. */
+static void wish_sums(rapt_worker *w, const stripe *s, int column) {
+    int tile = (column - s->columns.begin) / w->plan->tile_keys;
+    if (!(*s->written >> tile & 1)) return;
+    int keys = rapt_min(s->columns.end - column, w->plan->tile_keys - column % w->plan->tile_keys);
+    rapt_wish_floats(w, rapt_matrix_at(s->d_k, column - s->columns.begin, 0).at,
+                     keys * s->d_k.pitch);
 }
 
 float rapt_backward_delta(rapt_worker *w, int batch, int token, int head) {
@@ -98,6 +112,10 @@ void rapt_backward_stage(rapt_worker *w, int tile, bool by_row) {
                     by_row && p->d_v.type ? w->d_out_rows : none);
     int first = tile * w->plan->tile_rows;
     int end = first + rapt_tile_rows(w, tile);
+    /* If dO is staged in fp32, staging the output too reads it sooner than a row at a time. */
+    rapt_matrix outs = none;
+    if (by_row && p->d_v.type && w->kernels->pack == 1)
+        outs = rapt_stage_spare(w, tile, &p->out, &w->plan->v);
     for (int lane = first; lane < end; lane++) {
         int token = rapt_block_token(block, lane);
         rapt_row_stats stats = rapt_saved_row(p, block->batch, token, lanes->head[lane]);
@@ -105,8 +123,15 @@ void rapt_backward_stage(rapt_worker *w, int tile, bool by_row) {
         lanes->log_sum[lane] = stats.log_sum;
         /* An empty row adds nothing, whatever the gradient of its LSE. */
         bool empty = stats.reference == RAPT_INFINITY && !rapt_is_nan(stats.log_sum);
-        lanes->delta[lane] =
-            empty ? 0.0f : rapt_backward_delta(w, block->batch, token, lanes->head[lane]);
+        if (empty) {
+            lanes->delta[lane] = 0.0f;
+        } else if (outs.at) {
+            float dot = w->kernels->dot(rapt_matrix_at(w->d_out_rows, lane, 0).at,
+                                        rapt_matrix_at(outs, lane - first, 0).at, w->plan->v.dim);
+            lanes->delta[lane] = rapt_row_delta(p, block->batch, token, lanes->head[lane], dot);
+        } else {
+            lanes->delta[lane] = rapt_backward_delta(w, block->batch, token, lanes->head[lane]);
+        }
     }
     for (int lane = end; lane < first + rapt_tile_width(w, tile); lane++) {
         lanes->reference[lane] = RAPT_INFINITY;
@@ -121,11 +146,18 @@ static void add_by_key(rapt_worker *w, const rapt_tile *tile, rapt_matrix sums, 
     rapt_product product = {.c = rapt_matrix_at(sums, tile->column - first_key, 0),
                             .a = weights,
                             .b = rapt_matrix_at(rows, tile->lane / pack, 0),
-                            .rows = tile->keys,
+                            .rows = tile->keys - tile->corner_keys,
                             .columns = width->columns,
                             .depth = tile->width / pack,
                             .add = true,
                             .wishes = rapt_most_urgent(w)};
+    w->kernels->multiply(&product);
+    if (!tile->corner_keys) return;
+    product.c = rapt_matrix_at(product.c, product.rows, 0);
+    product.a = rapt_matrix_at(product.a, product.rows, tile->corner_lanes);
+    product.b = rapt_matrix_at(product.b, tile->corner_lanes, 0);
+    product.rows = tile->corner_keys;
+    product.depth -= tile->corner_lanes;
     w->kernels->multiply(&product);
 }
 
@@ -182,7 +214,31 @@ void rapt_backward_hand_in(rapt_worker *w, const rapt_cpu_run *run, bool first, 
     }
 }
 
-static void differentiate_columns(rapt_worker *w, rapt_interval columns, const stripe *s) {
+void rapt_backward_write_key(const rapt_worker *w, int batch, int token, int kv_head,
+                             const float *d_k, const float *d_v) {
+    const rapt_problem *p = w->problem;
+    if (p->d_k.type)
+        rapt_write_row(w->kernels, &p->d_k, batch, token, kv_head, d_k, w->plan->qk.dim, p->scale);
+    if (p->d_v.type)
+        rapt_write_row(w->kernels, &p->d_v, batch, token, kv_head, d_v, w->plan->v.dim, 1.0f);
+}
+
+/* Writes a tile of keys' gradients from `sums`, or zeros if that is null. */
+static void write_keys(rapt_worker *w, int batch, int kv_head, const stripe *s, int tile,
+                       const float *sums) {
+    const rapt_problem *p = w->problem;
+    const rapt_cpu_plan *plan = w->plan;
+    int start = rapt_key_span(p, batch).start;
+    int first = s->columns.begin + tile * plan->tile_keys;
+    if (!sums) memset(w->line[0], 0, sizeof(float) * rapt_max(plan->qk.columns, plan->v.columns));
+    for (int i = 0; i < rapt_min(plan->tile_keys, s->columns.end - first); i++) {
+        const float *d_k = sums ? sums + i * s->d_k.pitch : w->line[0];
+        rapt_backward_write_key(w, batch, start + first + i, kv_head, d_k,
+                                sums ? d_k + plan->qk.columns : d_k);
+    }
+}
+
+static void differentiate_columns(rapt_worker *w, rapt_interval columns, stripe *s) {
     const rapt_problem *p = w->problem;
     const rapt_cpu_plan *plan = w->plan;
     int tiles = rapt_block_tiles(w);
@@ -191,12 +247,20 @@ static void differentiate_columns(rapt_worker *w, rapt_interval columns, const s
          rapt_forget_wishes(w)) {
         rapt_key_tile keys = rapt_key_tile_at(w, columns, column);
         column = rapt_next_shown(w, keys.columns.end, columns.end);
+        int held = (keys.first - s->columns.begin) / plan->tile_keys;
+        bool final = s->columns.begin + held * plan->tile_keys >= s->final_from;
         for (int index = 0; index < tiles; index++) {
             rapt_tile tile;
             if (!rapt_tile_open(w, index, &keys, &tile)) continue;
             if (!keys.staged) {
-                rapt_wish_ahead(w, columns, column, &p->d_q, plan->qk.dim);
-                touch(plan, s, (keys.first - s->columns.begin) / plan->tile_keys);
+                rapt_wish_ahead(w, columns, column);
+                rapt_wish_results(w, columns, &keys, column, &p->d_q, plan->qk.dim);
+                if (final) {
+                    rapt_wish_keys(w, &keys, &p->d_k, plan->qk.dim);
+                    rapt_wish_keys(w, &keys, &p->d_v, plan->v.dim);
+                }
+                if (column < columns.end) wish_sums(w, s, column);
+                touch(plan, s, held);
                 if (w->twin) rapt_tangent_stage_keys(w, &keys);
                 rapt_stage_keys(w, &keys, p->d_q.type ? &p->k : NULL);
             }
@@ -205,12 +269,17 @@ static void differentiate_columns(rapt_worker *w, rapt_interval columns, const s
                 if (w->twin) rapt_tangent_stage_rows(w, index);
                 rapt_clear_sums(w, &plan->qk, index);
             }
+            rapt_tile_cut_corner(w, &tile);
             differentiate_tile(w, &keys, &tile, s);
+        }
+        if (final && keys.staged) {
+            write_keys(w, w->block->batch, w->block->kv_head, s, held, tile_sums(plan, s, held));
+            s->handed_in |= UINT64_C(1) << held;
         }
     }
 }
 
-static void differentiate_block(rapt_worker *w, const rapt_cpu_run *run, const stripe *s) {
+static void differentiate_block(rapt_worker *w, const rapt_cpu_run *run, stripe *s) {
     rapt_interval seen = w->block->columns;
     rapt_interval columns = rapt_overlap(seen, s->columns);
     differentiate_columns(w, columns, s);
@@ -241,8 +310,7 @@ static bool has_work(rapt_interval seen, const stripe *s) {
 }
 
 /* Parts take blocks in a zigzag, which balances a causal mask. */
-static void differentiate_stripe(rapt_worker *w, const job *j, rapt_assignment mine,
-                                 const stripe *s) {
+static void differentiate_stripe(rapt_worker *w, const job *j, rapt_assignment mine, stripe *s) {
     const rapt_problem *p = w->problem;
     int group = rapt_group_size(p);
     int parts = mine.share->parts;
@@ -263,31 +331,9 @@ static void differentiate_stripe(rapt_worker *w, const job *j, rapt_assignment m
         rapt_block_open(w, mine.batch, (int)mine.unit * group, group, first, count);
         rapt_trim_columns(w);
         if (!has_work(w->block->columns, s)) continue;
+        if (parts == 1)
+            s->final_from = first ? rapt_band_any(&band, 0, (int)((first - 1) / group) + 1).end : 0;
         differentiate_block(w, j->schedule.run, s);
-    }
-}
-
-void rapt_backward_write_key(const rapt_worker *w, int batch, int token, int kv_head,
-                             const float *d_k, const float *d_v) {
-    const rapt_problem *p = w->problem;
-    if (p->d_k.type)
-        rapt_write_row(w->kernels, &p->d_k, batch, token, kv_head, d_k, w->plan->qk.dim, p->scale);
-    if (p->d_v.type)
-        rapt_write_row(w->kernels, &p->d_v, batch, token, kv_head, d_v, w->plan->v.dim, 1.0f);
-}
-
-/* Writes a tile of keys' gradients from `sums`, or zeros if that is null. */
-static void write_keys(rapt_worker *w, rapt_assignment mine, const stripe *s, int tile,
-                       const float *sums) {
-    const rapt_problem *p = w->problem;
-    const rapt_cpu_plan *plan = w->plan;
-    int start = rapt_key_span(p, mine.batch).start;
-    int first = s->columns.begin + tile * plan->tile_keys;
-    if (!sums) memset(w->line[0], 0, sizeof(float) * rapt_max(plan->qk.columns, plan->v.columns));
-    for (int i = 0; i < rapt_min(plan->tile_keys, s->columns.end - first); i++) {
-        const float *d_k = sums ? sums + i * s->d_k.pitch : w->line[0];
-        rapt_backward_write_key(w, mine.batch, start + first + i, (int)mine.unit, d_k,
-                                sums ? d_k + plan->qk.columns : d_k);
     }
 }
 
@@ -312,9 +358,11 @@ static void differentiate(rapt_worker *w, const void *data, int64_t index) {
     for (int n = 0; j->stripe == 0 && n < stripes; n++) {
         stripe s = stripe_in(w->plan, w->stripe, keys, n);
         differentiate_stripe(w, j, mine, &s);
-        for (int tile = 0; tile < count_tiles(w->plan, &s); tile++)
-            write_keys(w, mine, &s, tile,
+        for (int tile = 0; tile < count_tiles(w->plan, &s); tile++) {
+            if (s.handed_in >> tile & 1) continue;
+            write_keys(w, mine.batch, (int)mine.unit, &s, tile,
                        *s.written >> tile & 1 ? tile_sums(w->plan, &s, tile) : NULL);
+        }
     }
 }
 
@@ -339,7 +387,7 @@ static void merge_parts(rapt_worker *w, const void *data, int64_t index) {
                 total = tile_sums(w->plan, &s, tile);
             }
         }
-        write_keys(w, mine, &own, tile, total);
+        write_keys(w, mine.batch, (int)mine.unit, &own, tile, total);
     }
 }
 

@@ -119,6 +119,16 @@ void rapt_stage_rows(rapt_worker *w, int tile, const rapt_tensor *t, const rapt_
     k->transpose(rapt_by_tile(w, turned, width->words, tile), staged, rows.count, width->words);
 }
 
+rapt_matrix rapt_stage_spare(rapt_worker *w, int tile, const rapt_tensor *t,
+                             const rapt_width *width) {
+    rapt_rows rows = {w->rows, rapt_tile_rows(w, tile), width->dim, t->type,
+                      t->stride[RAPT_LAST_AXIS]};
+    rapt_matrix staged = {w->spare, rapt_pitch_for(width->words)};
+    find_rows(w, tile, t);
+    w->kernels->stage(staged, &rows);
+    return staged;
+}
+
 void rapt_clear_sums(rapt_worker *w, const rapt_width *width, int tile) {
     rapt_matrix sums = rapt_by_tile(w, w->sums, width->columns, tile);
     memset(sums.at, 0, sizeof(float) * width->columns * sums.pitch);
@@ -201,12 +211,9 @@ static void stage_tensor(rapt_worker *w, const rapt_key_tile *keys, const rapt_t
     rapt_rows rows = {w->rows, keys->count, width->dim, w->unpacked.at ? RAPT_F32 : t->type,
                       t->stride[RAPT_LAST_AXIS]};
     if (by_key.at) k->stage(by_key, &rows);
-    if (!turn) return;
-    rapt_matrix across = by_key;
-    if (!by_key.at || k->pack > 1) {
-        across = (rapt_matrix){w->spare, rapt_pitch_for(width->columns)};
-        k->stage_across(across, &rows);
-    }
+    if (!turn || k->pack == 1) return;
+    rapt_matrix across = {w->spare, rapt_pitch_for(width->columns)};
+    k->stage_across(across, &rows);
     k->transpose(w->turned, across, keys->count / k->pack, width->columns);
 }
 
@@ -245,6 +252,18 @@ void rapt_wish_rows(rapt_worker *w, int tile, const rapt_tensor *t, int dim) {
     wish_for(w, t, rapt_tile_rows(w, tile), dim);
 }
 
+void rapt_wish_keys(rapt_worker *w, const rapt_key_tile *keys, const rapt_tensor *t, int dim) {
+    if (!t->type) return;
+    rapt_find_keys(w, t, keys, w->rows);
+    wish_for(w, t, keys->count, dim);
+}
+
+void rapt_wish_floats(rapt_worker *w, const float *first, int64_t count) {
+    const int64_t piece = 128;
+    for (int64_t i = 0; i < count && w->wishes.end < w->wish_list + RAPT_MOST_WISHES; i += piece)
+        *w->wishes.end++ = (rapt_wish){(const char *)(first + i), piece * (int64_t)sizeof(float)};
+}
+
 void rapt_wish_addend(rapt_worker *w, int tile, rapt_interval columns) {
     const rapt_tensor *tensors[] = {&w->problem->bias, &w->problem->mask};
     rapt_wish *end = w->addend_wish_list;
@@ -257,15 +276,18 @@ void rapt_wish_addend(rapt_worker *w, int tile, rapt_interval columns) {
     w->addend_wishes = (rapt_wishes){w->addend_wish_list, end};
 }
 
-void rapt_wish_ahead(rapt_worker *w, rapt_interval columns, int column, const rapt_tensor *result,
-                     int dim) {
-    if (column == columns.end) {
-        for (int tile = 0; tile < rapt_block_tiles(w); tile++) rapt_wish_rows(w, tile, result, dim);
-        return;
-    }
+void rapt_wish_ahead(rapt_worker *w, rapt_interval columns, int column) {
+    if (column == columns.end) return;
     rapt_key_tile keys = rapt_key_tile_at(w, columns, column);
-    rapt_find_keys(w, &w->problem->k, &keys, w->rows);
-    wish_for(w, &w->problem->k, keys.count, w->plan->qk.dim);
-    rapt_find_keys(w, &w->problem->v, &keys, w->rows);
-    wish_for(w, &w->problem->v, keys.count, w->plan->v.dim);
+    rapt_wish_keys(w, &keys, &w->problem->k, w->plan->qk.dim);
+    rapt_wish_keys(w, &keys, &w->problem->v, w->plan->v.dim);
+}
+
+void rapt_wish_results(rapt_worker *w, rapt_interval columns, const rapt_key_tile *keys, int next,
+                       const rapt_tensor *result, int dim) {
+    for (int tile = 0; tile < rapt_block_tiles(w); tile++) {
+        int end = w->block->lanes.end[tile * w->plan->tile_rows + rapt_tile_rows(w, tile) - 1];
+        if (rapt_min(end, columns.end) > next) break;
+        if (end > keys->columns.begin) rapt_wish_rows(w, tile, result, dim);
+    }
 }

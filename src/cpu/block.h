@@ -53,6 +53,10 @@ RAPT_INLINE bool rapt_first_visit(rapt_block *block, int tile) {
 void rapt_stage_rows(rapt_worker *w, int tile, const rapt_tensor *t, const rapt_width *width,
                      float *turned, rapt_matrix across);
 
+/* Stages a tile's rows, packed along each, in the spare memory. */
+rapt_matrix rapt_stage_spare(rapt_worker *w, int tile, const rapt_tensor *t,
+                             const rapt_width *width);
+
 void rapt_clear_sums(rapt_worker *w, const rapt_width *width, int tile);
 
 /* Turns a tile of `sums` into rows: zeros, if it was never visited. They last until the spare
@@ -82,11 +86,15 @@ void rapt_find_descales(const rapt_worker *w, const rapt_tensor *t, int kv_head,
  * A second call does nothing. */
 void rapt_stage_keys(rapt_worker *w, rapt_key_tile *keys, const rapt_tensor *turned);
 
-/* These add to the rows to prefetch. The second takes the tile of keys at `column` or, at the end
- * of the columns, the block's rows of `result`. */
+/* These add to the rows to prefetch. */
 void rapt_wish_rows(rapt_worker *w, int tile, const rapt_tensor *t, int dim);
-void rapt_wish_ahead(rapt_worker *w, rapt_interval columns, int column, const rapt_tensor *result,
-                     int dim);
+void rapt_wish_keys(rapt_worker *w, const rapt_key_tile *keys, const rapt_tensor *t, int dim);
+void rapt_wish_floats(rapt_worker *w, const float *first, int64_t count);
+/* The tile of k and v at `column`, unless that is the end of the columns. */
+void rapt_wish_ahead(rapt_worker *w, rapt_interval columns, int column);
+/* `result` for the tiles of rows that reach `keys` but not the `next` of the columns. */
+void rapt_wish_results(rapt_worker *w, rapt_interval columns, const rapt_key_tile *keys, int next,
+                       const rapt_tensor *result, int dim);
 
 void rapt_wish_addend(rapt_worker *w, int tile, rapt_interval columns);
 

@@ -120,12 +120,15 @@ static void attend_by_tiles(rapt_worker *w, rapt_interval columns) {
         for (int index = 0; index < tiles; index++) {
             rapt_tile tile;
             if (!rapt_tile_open(w, index, &keys, &tile)) continue;
-            if (!keys.staged) rapt_wish_ahead(w, columns, column, &p->out, v->dim);
+            if (!keys.staged) {
+                rapt_wish_ahead(w, columns, column);
+                rapt_wish_results(w, columns, &keys, column, &p->out, v->dim);
+            }
             if (rapt_first_visit(w->block, index)) stage_queries(w, index);
             rapt_stage_keys(w, &keys, &p->v);
+            rapt_tile_cut_corner(w, &tile);
             rapt_tile_compute(w, &keys, &tile, 1.0f);
-            w->kernels->softmax(&tile, rapt_by_tile(w, w->sums, v->columns, index).at, v->dim);
-            rapt_tile_accumulate(w, &keys, &tile, tile.scores, v);
+            rapt_tile_attend(w, &keys, &tile);
         }
     }
 }

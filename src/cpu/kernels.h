@@ -42,7 +42,9 @@ typedef struct rapt_wishes {
 typedef struct rapt_product {
     rapt_matrix c, a, b;
     int rows, columns, depth;
-    bool add; /* to what c holds */
+    bool add;           /* to what c holds */
+    bool a_turned;      /* a is held as [depth][rows]; only with a pack of 1 */
+    const float *decay; /* with `add` and a pack of 1, it may first multiply each column of c */
     rapt_wishes *wishes;
 } rapt_product;
 
@@ -54,6 +56,7 @@ typedef struct rapt_lanes {
     int32_t row[RAPT_CPU_MAX_ROWS], head[RAPT_CPU_MAX_ROWS];
     uint32_t stream[4][RAPT_CPU_MAX_ROWS];                      /* of dropout */
     float reference[RAPT_CPU_MAX_ROWS], sum[RAPT_CPU_MAX_ROWS]; /* running, in forward */
+    float decay[RAPT_CPU_MAX_ROWS]; /* the last tile's factor on those sums */
     float log_sum[RAPT_CPU_MAX_ROWS], delta[RAPT_CPU_MAX_ROWS]; /* in backward */
     float t_lse[RAPT_CPU_MAX_ROWS], t_delta[RAPT_CPU_MAX_ROWS]; /* in backward's tangent */
     int group; /* the lanes from one token to the next */
@@ -75,6 +78,8 @@ typedef struct rapt_tile {
     float *kept;       /* what multiplies a weight after the sum: dropout's and V's factors */
     float *given;      /* gets what score_mod is given */
     bool partial;      /* mask_mod may hide some of it */
+    /* Products skip the last `corner_keys` keys of the first `corner_lanes` lanes. */
+    int corner_keys, corner_lanes;
 } rapt_tile;
 
 /* A row's totals in forward's tangent: of P as stored, and of P T before and after it is stored. */
@@ -130,8 +135,8 @@ typedef struct rapt_kernels {
     void (*draw)(const rapt_tile *tile, uint32_t threshold, int row_position, int key_position,
                  float gain);
 
-    /* Updates each row's reference and sum, rescales the `dim` rows of `out`, and leaves the
-     * weights in `scores`, packed along the keys. */
+    /* Updates each row's reference, sum and decay, and leaves the weights in `scores`, packed along
+     * the keys. The decay multiplies the `dim` rows of `out`. */
     void (*softmax)(const rapt_tile *tile, float *out, int dim);
     /* Leaves fp32 probabilities in `scores`, from each row's reference and log_sum. */
     void (*probabilities)(const rapt_tile *tile);

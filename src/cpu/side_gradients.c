@@ -87,7 +87,7 @@ static void add_score_gradients(rapt_worker *w, int batch, int head, rapt_interv
         rapt_matrix sums =
             rapt_matrix_at(bias_sums(w), column - corner, rows.begin - query_tokens.begin);
         column = keys.columns.end;
-        if (column < columns.end) rapt_wish_ahead(w, columns, column, NULL, 0);
+        rapt_wish_ahead(w, columns, column);
         for (int index = 0; index < rapt_block_tiles(w); index++) {
             rapt_tile tile;
             if (!rapt_tile_open(w, index, &keys, &tile)) continue;

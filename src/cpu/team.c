@@ -50,9 +50,14 @@ static void take_operands(arena *a, rapt_worker *w, bool backward) {
     int64_t by_tile = plan->block_rows / plan->tile_rows * w->pitch;
     w->queries = take_floats(a, true, by_tile * plan->qk.words);
     w->keys = take_matrix(a, true, plan->tile_keys, plan->qk.words);
-    w->values = take_matrix(a, backward || w->problem->qv.type, plan->tile_keys, plan->v.words);
-    w->turned =
-        take_matrix(a, true, (backward ? plan->qk : plan->v).columns, plan->tile_keys / pack);
+    w->values = take_matrix(a, backward || w->problem->qv.type || pack == 1, plan->tile_keys,
+                            plan->v.words);
+    if (pack == 1) {
+        w->turned = backward ? w->keys : w->values;
+    } else {
+        w->turned =
+            take_matrix(a, true, (backward ? plan->qk : plan->v).columns, plan->tile_keys / pack);
+    }
     w->query_rows = take_matrix(a, backward, plan->block_rows / pack, plan->qk.columns);
     w->across = take_floats(a, backward && pack > 1, plan->tile_keys * w->pitch / pack);
 }

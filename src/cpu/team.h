@@ -73,13 +73,15 @@ typedef struct rapt_worker {
     rapt_wish *addend_wish_list; /* the next tile's bias and mask, which cannot wait behind those */
     rapt_wishes addend_wishes;
     int64_t pitch;
-    float *spare;                       /* for what is about to be transposed or converted */
-    float *line[2];                     /* one row each */
-    float *queries;                     /* by tile: q */
-    float *seconds;                     /* by tile: what multiplies v, which is qv or dO */
-    float *sums;                        /* by tile: O or dQ */
-    rapt_matrix keys, values;           /* [key][dim] */
-    rapt_matrix turned;                 /* [dim][key]: v in forward, k in backward */
+    float *spare;             /* for what is about to be transposed or converted */
+    float *line[2];           /* one row each */
+    float *queries;           /* by tile: q */
+    float *seconds;           /* by tile: what multiplies v, which is qv or dO */
+    float *sums;              /* by tile: O or dQ */
+    rapt_matrix keys, values; /* [key][dim] */
+    /* v in forward and k in backward, as [dim][key]. With a pack of 1 it is `values` or `keys`
+     * itself, which a product can read down the columns. */
+    rapt_matrix turned;
     rapt_matrix query_rows, d_out_rows; /* [lane][dim] */
     float *scores, *second_scores, *across, *addend, *derivative, *bend, *kept, *given;
     uint32_t *registers;  /* of cpu/strips.h */

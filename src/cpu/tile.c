@@ -189,17 +189,35 @@ bool rapt_tile_open(rapt_worker *w, int index, const rapt_key_tile *keys, rapt_t
     return true;
 }
 
+void rapt_tile_cut_corner(const rapt_worker *w, rapt_tile *tile) {
+    /* Narrower products, and those in bf16, lose more than they save. */
+    int lanes = tile->width / 2 / RAPT_CPU_GRANULE * RAPT_CPU_GRANULE;
+    if (!lanes || w->kernels->pack > 1 || w->problem->functions || w->twin) return;
+    int seen = tile->lanes->end[tile->lane + lanes - 1] - tile->column;
+    int hidden = tile->keys - rapt_round_up(rapt_max(seen, 1), w->kernels->row_step);
+    if (hidden < RAPT_CPU_GRANULE) return;
+    tile->corner_keys = hidden;
+    tile->corner_lanes = lanes;
+}
+
 static void multiply_tile(rapt_worker *w, const rapt_key_tile *keys, const rapt_tile *tile,
                           float *c, rapt_matrix a, float *b, const rapt_width *width, bool add) {
     rapt_product product = {.a = rapt_matrix_at(a, tile->column - keys->first, 0),
                             .b = rapt_by_tile(w, b, width->words, tile->lane / w->plan->tile_rows),
-                            .rows = tile->keys,
+                            .rows = tile->keys - tile->corner_keys,
                             .columns = tile->width,
                             .depth = width->depth,
                             .add = add,
                             .wishes = rapt_most_urgent(w)};
     product.c.at = c;
     product.c.pitch = w->pitch;
+    w->kernels->multiply(&product);
+    if (!tile->corner_keys) return;
+    product.c = rapt_matrix_at(product.c, product.rows, tile->corner_lanes);
+    product.a = rapt_matrix_at(product.a, product.rows, 0);
+    product.b.at += tile->corner_lanes;
+    product.rows = tile->corner_keys;
+    product.columns -= tile->corner_lanes;
     w->kernels->multiply(&product);
 }
 
@@ -214,20 +232,49 @@ void rapt_tile_product_tangent(rapt_worker *w, const rapt_key_tile *keys, const 
     multiply_tile(w, keys, tile, twin->scores, twin->keys, w->queries, &w->plan->qk, true);
 }
 
-void rapt_tile_accumulate(rapt_worker *w, const rapt_key_tile *keys, const rapt_tile *tile,
-                          float *weights, const rapt_width *width) {
+static void accumulate(rapt_worker *w, const rapt_key_tile *keys, const rapt_tile *tile,
+                       float *weights, const rapt_width *width, const float *decay) {
     int pack = w->kernels->pack;
+    int key = tile->column - keys->first;
     rapt_product product = {
         .c = rapt_by_tile(w, w->sums, width->columns, tile->lane / w->plan->tile_rows),
-        .a = rapt_matrix_at(w->turned, 0, (tile->column - keys->first) / pack),
+        .a = pack == 1 ? rapt_matrix_at(w->turned, key, 0)
+                       : rapt_matrix_at(w->turned, 0, key / pack),
+        .a_turned = pack == 1,
         .rows = width->rows,
         .columns = tile->width,
         .depth = tile->keys / pack,
         .add = true,
+        .decay = decay,
         .wishes = rapt_most_urgent(w)};
     product.b.at = weights;
     product.b.pitch = w->pitch;
+    if (tile->corner_keys) {
+        /* Cut between lanes, each sum keeps its order. */
+        rapt_product first = product;
+        first.columns = tile->corner_lanes;
+        first.depth -= tile->corner_keys;
+        w->kernels->multiply(&first);
+        product.c.at += first.columns;
+        product.b.at += first.columns;
+        product.columns -= first.columns;
+        if (decay) product.decay += first.columns;
+    }
     w->kernels->multiply(&product);
+}
+
+void rapt_tile_accumulate(rapt_worker *w, const rapt_key_tile *keys, const rapt_tile *tile,
+                          float *weights, const rapt_width *width) {
+    accumulate(w, keys, tile, weights, width, NULL);
+}
+
+void rapt_tile_attend(rapt_worker *w, const rapt_key_tile *keys, const rapt_tile *tile) {
+    const rapt_width *v = &w->plan->v;
+    /* An fp32 product rescales the sums as it adds to them, which saves a pass. */
+    bool fused = w->kernels->pack == 1;
+    float *sums = rapt_by_tile(w, w->sums, v->columns, tile->lane / w->plan->tile_rows).at;
+    w->kernels->softmax(tile, sums, fused ? 0 : v->dim);
+    accumulate(w, keys, tile, tile->scores, v, fused ? tile->lanes->decay + tile->lane : NULL);
 }
 
 /* What it leaves past the sequence's last key is hidden by the band. */

@@ -8,6 +8,10 @@
  * has no visible score. */
 bool rapt_tile_open(rapt_worker *w, int index, const rapt_key_tile *keys, rapt_tile *tile);
 
+/* Finds a corner of an open tile that the band hides, as on a causal mask's diagonal. Its scores
+ * are still -inf, but the tile's other arrays hold garbage there. */
+void rapt_tile_cut_corner(const rapt_worker *w, rapt_tile *tile);
+
 /* Computes an open tile from staged queries and keys. Dropout's survivors get `kept`. */
 void rapt_tile_compute(rapt_worker *w, const rapt_key_tile *keys, rapt_tile *tile, float kept);
 
@@ -21,6 +25,9 @@ void rapt_tile_product_tangent(rapt_worker *w, const rapt_key_tile *keys, const 
 /* Adds the turned tensor times `weights`, which are packed along the keys, to the tile's sums. */
 void rapt_tile_accumulate(rapt_worker *w, const rapt_key_tile *keys, const rapt_tile *tile,
                           float *weights, const rapt_width *width);
+
+/* Takes a computed tile through the online softmax, and adds its values to the tile's sums. */
+void rapt_tile_attend(rapt_worker *w, const rapt_key_tile *keys, const rapt_tile *tile);
 
 /* How much of these rows and columns the boolean and block masks keep. SOME is always safe. */
 typedef enum rapt_coverage { RAPT_NONE = 1, RAPT_ALL = 2, RAPT_SOME = 3 } rapt_coverage;

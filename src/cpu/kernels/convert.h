@@ -84,9 +84,21 @@ static void narrow(void *to, rapt_type type, int64_t step, const float *from, in
 }
 
 #if PACK == 1
-static void stage(rapt_matrix to, const rapt_rows *rows) {
-    for (int r = 0; r < rows->count; r++)
-        widen(to.at + r * to.pitch, rows->at[r], rows->type, rows->step, rows->dim);
+/* The fewer instructions a row takes, the more rows' cache misses overlap. */
+static void stage(rapt_matrix to, const rapt_rows *given) {
+    const rapt_rows rows = *given;
+    const bool copies = rows.type == RAPT_F32 && rows.step == 1 && rows.dim % (2 * LANES) == 0;
+    for (int r = 0; r < rows.count; r++, to.at += to.pitch) {
+        const float *row = rows.at[r];
+        if (!copies || !row) {
+            widen(to.at, row, rows.type, rows.step, rows.dim);
+            continue;
+        }
+        for (int64_t d = 0; d < rows.dim; d += 2 * LANES) {
+            vec_store(to.at + d, vec_load(row + d));
+            vec_store(to.at + d + LANES, vec_load(row + d + LANES));
+        }
+    }
 }
 
 static void stage_across(rapt_matrix to, const rapt_rows *rows) {

@@ -8,6 +8,9 @@
 /* Weights that will be rounded to bf16 need no more. */
 #define ROUGH (PACK == 2)
 
+/* How many vectors of lanes the softmax takes at once, to hide the latency of its maxima. */
+#define ABREAST (PACK == 1 ? PANEL : 2)
+
 /* A row that has seen nothing yet must not subtract -inf from -inf. */
 RAPT_INLINE vec finite_reference(vec reference) {
     return (vec)((ivec)reference & (reference != HIDDEN));
@@ -24,9 +27,9 @@ RAPT_INLINE void softmax_lanes(const rapt_tile *t, int lane, int vectors, bool d
     float *references = t->lanes->reference + t->lane + lane;
     float *sums = t->lanes->sum + t->lane + lane;
 
-    vec top[2];
-    vec decay[2];
-    vec sum[2] = {{0}, {0}};
+    vec top[ABREAST];
+    vec decay[ABREAST];
+    vec sum[ABREAST] = {{0}};
     UNROLLED (int v = 0; v < vectors; v++) top[v] = HIDDEN;
     for (const float *at = scores; at < scores + keys * pitch; at += 2 * pitch) {
         UNROLLED (int v = 0; v < vectors; v++) {
@@ -42,6 +45,7 @@ RAPT_INLINE void softmax_lanes(const rapt_tile *t, int lane, int vectors, bool d
         risen = (vec)((ivec)risen | ((top[v] != old) & 0x3f800000));
         top[v] = finite_reference(top[v]);
         decay[v] = vec_exp(old - top[v], false);
+        vec_store(t->lanes->decay + t->lane + lane + v * LANES, decay[v]);
     }
 
     for (int key = 0; key < keys; key += 2) {
@@ -65,7 +69,7 @@ RAPT_INLINE void softmax_lanes(const rapt_tile *t, int lane, int vectors, bool d
     UNROLLED (int v = 0; v < vectors; v++)
         vec_store(sums + v * LANES, vec_fma(vec_load(sums + v * LANES), decay[v], sum[v]));
 
-    if (vec_largest(risen) == 0.0f) return;
+    if (!dim || vec_largest(risen) == 0.0f) return;
     for (int d = 0; d < dim; d++) {
         UNROLLED (int v = 0; v < vectors; v++) {
             float *at = out + d * pitch + lane + v * LANES;
@@ -76,8 +80,8 @@ RAPT_INLINE void softmax_lanes(const rapt_tile *t, int lane, int vectors, bool d
 
 static void softmax(const rapt_tile *t, float *out, int dim) {
     int lane = 0;
-    for (; !t->kept && lane + 2 * LANES <= t->width; lane += 2 * LANES)
-        softmax_lanes(t, lane, 2, false, out, dim);
+    for (; !t->kept && lane + ABREAST * LANES <= t->width; lane += ABREAST * LANES)
+        softmax_lanes(t, lane, ABREAST, false, out, dim);
     for (; lane < t->width; lane += LANES) softmax_lanes(t, lane, 1, t->kept, out, dim);
 }
 
