@@ -209,8 +209,9 @@ static int64_t free_processors(const rapt_choice *choice, const rapt_problem *p)
     return processors < 1 ? 1 : processors;
 }
 
-/* Sets the arguments' teams and splits. */
-static void deal(const rapt_choice *choice, const config *c, int slot, rapt_decode_arguments *a) {
+/* Sets the arguments' teams and splits, and returns how many blocks they were to fill. */
+static int64_t deal(const rapt_choice *choice, const config *c, int slot,
+                    rapt_decode_arguments *a) {
     const rapt_problem *p = &a->problem;
     int64_t processors = free_processors(choice, p);
     int64_t blocks = processors * c->blocks[slot];
@@ -220,7 +221,7 @@ static void deal(const rapt_choice *choice, const config *c, int slot, rapt_deco
         int64_t parts = most_units(p, c->tile_rows) * a->splits;
         a->team_size = rapt_divisor_of(1);
         a->teams = (int)(parts < INT32_MAX ? parts : INT32_MAX);
-        return;
+        return a->teams;
     }
     /* With no second unit to start, a second block would only add parts to join. */
     int64_t keys_each = p->batch * units * seen_keys(p) / processors;
@@ -236,6 +237,7 @@ static void deal(const rapt_choice *choice, const config *c, int slot, rapt_deco
     bool one_token_each = !rapt_is_ragged(&p->queries) || p->len_q == p->batch;
     if (even && c->whole < 0 && !a->splits && one_token_each) a->even_jobs = (int)jobs;
     if (a->splits && !a->ragged) a->teams = (int)groups(jobs, groups(jobs, a->teams));
+    return blocks;
 }
 
 static int attend_slot(const rapt_choice *choice, const rapt_problem *p) {
@@ -248,8 +250,8 @@ static bool has_plain_spans(const rapt_problem *p) {
            !q->starts && !q->lengths && !q->length_sums && !q->positions;
 }
 
-/* The rehearsing block must run beside the others, and the workspace has slots for `room` blocks.
- * So on a full card it takes a team's place. */
+/* On a full card the rehearsing block takes a team's place. One block more than `room` could lack
+ * its slots of the workspace, or make two teams' blocks share a processor and end late. */
 static void add_rehearsal(int64_t room, rapt_decode_arguments *a) {
     a->rehearses = a->guesses && a->plain_spans && a->problem.len_k > 0 && !a->splits &&
                    !a->even_jobs && a->teams > 1;
@@ -266,12 +268,12 @@ static rapt_decode_arguments arguments_of(const rapt_choice *choice, const rapt_
                p->keys.positions;
     a.plain_spans = has_plain_spans(p);
     int slot = attend_slot(choice, p);
-    deal(choice, &c, slot, &a);
+    int64_t room = deal(choice, &c, slot, &a);
     if (a.splits != 1 && !has_long_sequences(&c, p)) a.fill_blocks = rapt_side_lendable_fill(p);
     a.settled = !a.fill_blocks && rapt_side_precedes_family(p);
     /* A length that is not written yet must not be reported as a fault. */
     a.guesses = a.ragged && !a.settled && !p->faults && p->batch <= RAPT_DECODE_GUESSED;
-    add_rehearsal(free_processors(choice, p) * c.blocks[slot], &a);
+    add_rehearsal(room, &a);
     return a;
 }
 
