@@ -1,5 +1,6 @@
 /* A block's sixteen barriers, of which 0 is the whole block's, and its pool of registers. */
 #include "emulator/grid.h"
+#include "emulator/memory.h"
 
 #include <string.h>
 
@@ -39,6 +40,8 @@ static void join_barrier(barrier *b, barrier_request *r) {
     b->arrived += emu_now.launch->lanes;
     r->joined = true;
     r->generation = b->generation;
+    /* PTX has this guarantee for bar.sync, and not for bar.arrive. */
+    if (r->waits && emu_now.launch->watched) emu_loads_land();
     emu_release(&b->gathered);
 }
 

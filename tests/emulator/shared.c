@@ -67,8 +67,8 @@ static void require_landed(access now, emu_event read, int word) {
         emu_time_of(read) <= emu_now.warp->clock.landed[emu_agent_of(read)]) {
         return;
     }
-    emu_fail("%s writes shared byte %d, but %s may still be reading it: no proxy fence or product "
-             "came between that read and the arrival. %s",
+    emu_fail("%s writes shared byte %d, but %s may still be reading it: no proxy fence, barrier or "
+             "product came between that read and the arrival. %s",
              doer_of(now.event).text, 4 * word, doer_of(read).text, emu_last_wait().text);
 }
 

@@ -86,7 +86,7 @@ RAPT_INLINE void shape_scores(const forward_arguments *a, const consumer_tile *t
     }
     if (STAGED_BIAS) {
         rapt_pin(s, SCORES);
-        warp_arrive(AT.k_empty + 8 * slot);
+        arrive_after_reads(AT.k_empty + 8 * slot);
     }
     if (rapt_hook_defers(RAPT_DEFINED_STEPS) && flags & STEP_UNFOLDED)
         scale_scores(s, SCORES, pending_scale(p, tile_scale(p, tile)));
