@@ -397,7 +397,7 @@ TEST(wrong_settings_and_dims_cost_no_compilation) {
     setenv("RAPT_KERNELS", "no_such_thing=1", 1);
     assert_fails(plan_and_run(&p, RAPT_FORWARD), RAPT_INVALID_ARGUMENT, "has no such setting");
     p.kernels = "family=avx2";
-    assert_fails(plan_and_run(&p, RAPT_FORWARD), RAPT_INVALID_ARGUMENT, "decode, hopper, wide");
+    assert_fails(plan_and_run(&p, RAPT_FORWARD), RAPT_INVALID_ARGUMENT, "decode, wide, hopper");
     p.kernels = "family=hopper";
     assert_fails(plan_and_run(&p, RAPT_FORWARD), RAPT_UNSUPPORTED, "cannot run this on sm_80");
     p.dim_v = RAPT_MAX_GPU_DIM + 1;

@@ -263,7 +263,6 @@ RAPT_INLINE void consume(const bias_gradient_arguments *a, int consumer) {
         }
 
         /* Free that once every lane has read it, and write dBias. */
-        rapt_warp_barrier();
         arrive_after_reads(BIAS_AT_TILE_EMPTY + 8 * buffers.slot);
         rapt_ring_advance(&buffers, BIAS_BUFFERS);
         int row = corner.first_row + consumer * HOPPER_GROUP_ROWS;
