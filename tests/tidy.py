@@ -36,6 +36,7 @@ RARE_CASES = (
     "--passes fwd --splits 4 --kernels family=portable",
     "--passes fwd --tangents",
     "--passes bwd --dim 512 --kernels family=wide",
+    "--passes bwd --dim 256 --kernels family=wide",
 )
 FUNCTIONS = "--score-mod score*t[h] --mask-mod kv_idx<=q_idx --captured t:fp32:8:grad"
 # No plan has this kernel.
