@@ -7,7 +7,7 @@
 enum { BARRIERS = 16, REGISTER_FILE = 65536 };
 
 typedef struct barrier {
-    int arrived, expected; /* in threads */
+    int arrived, waiting, expected; /* in threads */
     uint32_t generation;
     bool votes, result;
     emu_clock gathered, ended;
@@ -38,6 +38,13 @@ static void join_barrier(barrier *b, barrier_request *r) {
         b->votes |= ((barrier_request *)emu_now.warp->requests[__builtin_ctzll(lanes)])->vote;
     b->expected = r->threads;
     b->arrived += emu_now.launch->lanes;
+    if (r->waits) b->waiting += emu_now.launch->lanes;
+    /* Only a wait at different instructions would need this, which synccheck reports. */
+    if (r->request.number && b->waiting == emu_now.launch->threads) {
+        emu_fail("at %s, the whole block waits at named barrier %d; it must meet at one "
+                 "rapt_barrier",
+                 r->request.site, r->request.number);
+    }
     r->joined = true;
     r->generation = b->generation;
     /* PTX has this guarantee for bar.sync, and not for bar.arrive. */
@@ -55,7 +62,7 @@ static void end_if_full(barrier *b) {
     if (emu_now.launch->watched) b->ended = b->gathered;
     b->result = b->votes;
     b->votes = false;
-    b->arrived = 0;
+    b->arrived = b->waiting = 0;
     b->generation++;
 }
 

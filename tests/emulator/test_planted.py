@@ -99,6 +99,11 @@ FAULTS = {
         [remove("rapt_pass_turn")],
         r"warps 0 to 3: waiting for named barrier 1 at \S+, which has 128 of 256 threads",
     ),
+    "whole block at a named barrier": (
+        FORWARD,
+        [(r"rapt_barrier\(\)", "rapt_named_sync(9, 3 * RAPT_GROUP_THREADS)")],
+        r"the whole block waits at named barrier 9",
+    ),
     "no barrier after set-up": (
         FORWARD,
         [remove("rapt_barrier")],

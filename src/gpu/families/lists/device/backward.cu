@@ -116,18 +116,22 @@ RAPT_INLINE void multiply_shared_ds(float (&dq)[DIM_QK / 2]) {
     rapt_products_commit();
 }
 
-/* The second half of a step: dQ = dS K, dV += P' dO and dK += dS' Q. */
+RAPT_INLINE void await_all_weights(void) {
+    rapt_publish_shared();
+    rapt_barrier();
+}
+
+/* The second half of a step: dQ = dS K, dV += P' dO and dK += dS' Q. Two warpgroups run different
+ * copies of this, so they have waited for every warp's P and dS before they part. */
 RAPT_INLINE void add_gradients(const lists_arguments *a, const tile_row rows[2], int first,
                                uint32_t *ds, key_gradients *sums, bool makes_dq) {
     float dq[DIM_QK / 2];
-    if (GROUPS == 1)
+    if (GROUPS == 1) {
         rapt_multiply_across<TYPE>(dq, ds, rapt_operand_at(AT.k, TILE_K), TILE_K / 16, false);
-
-    /* Wait for every warp's P and dS. The barrier is named, since two warpgroups come to it in
-     * different copies of this. */
-    rapt_publish_shared();
-    rapt_named_sync(1, GROUPS * RAPT_GROUP_THREADS);
-    if (GROUPS > 1 && makes_dq) multiply_shared_ds(dq);
+        await_all_weights();
+    } else if (makes_dq) {
+        multiply_shared_ds(dq);
+    }
     add_across(sums->dv, AT.p, AT.d_out + stage_of(first));
     add_across(sums->dk, AT.ds, AT.q + stage_of(first));
 
@@ -193,6 +197,7 @@ RAPT_INLINE void take_steps(const lists_arguments *a, const open_tile *t, key_gr
         pack_pairs(ds, s, SCORES, TYPE);
         rapt_pin_words(ds, SCORES / 2);
         write_weights(AT.ds, ds);
+        if (GROUPS > 1) await_all_weights();
 
         /* Two copies, so that dQ's registers are plainly free in one. */
         if (first / LISTS_STEP_ROWS % GROUPS == own_group()) {
