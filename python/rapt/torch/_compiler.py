@@ -21,6 +21,10 @@ def is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def is_inductor_loaded() -> bool:
+    return "torch._inductor.codegen.wrapper" in sys.modules
+
+
 def between_compilations() -> AbstractContextManager[Any]:
     """A graph is traced several times, and must meet the same state each time."""
     module = sys.modules.get("torch._dynamo.convert_frame")

@@ -1,7 +1,9 @@
 """The `rapt::` operators: their schemas, kernels and shapes, and how to call them by name."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -11,8 +13,15 @@ from torch.compiler import is_dynamo_compiling
 
 from rapt import _buffers, _native
 from rapt._types import Named
-from rapt.torch import _schema
-from rapt.torch._library import autocast, library, run_backward, run_forward, with_fast_rows
+from rapt.torch import _compiler, _schema
+from rapt.torch._library import (
+    DISPATCH,
+    autocast,
+    library,
+    run_backward,
+    run_forward,
+    with_fast_rows,
+)
 from rapt.torch._schema import BACKWARD_ARGUMENTS, FORWARD_ARGUMENTS
 
 # What an operator's `results` can name. Forward returns out and stats before them.
@@ -143,8 +152,21 @@ def register(operator: Any, kernel: Any, *bound: Any) -> None:
             no_forward_mode()
         return kernel(True, *bound, *tensors, **settings)
 
+    def direct(first: Tensor, *others: Any, **settings: Any) -> Any:
+        """For Inductor's code, which has settled autograd and autocast."""
+        if _native.needs(first, first, first, dict(enumerate(others))) & DISPATCH:
+            return operator(first, *others, **settings)
+        return kernel(True, *bound, first, *others, **settings)
+
+    def fake(*tensors: Any, **settings: Any) -> Any:
+        if _compiler.is_inductor_loaded():  # it asks for the shapes before it writes a call
+            with suppress(ImportError):  # its hooks are private
+                import_module("rapt.torch._inductor").call_directly(operator)
+        return kernel(False, *bound, *tensors, **settings)
+
+    operator.direct = direct
     registry.impl(operator, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(operator, partial(kernel, False, *bound), lib=registry)
+    torch.library.register_fake(operator, fake, lib=registry)
 
 
 register(attention, _forward, False)
