@@ -1,5 +1,7 @@
 """Inductor's code calls the operators' kernels directly, and means what the operators mean."""
 
+import re
+
 import pytest
 import torch
 from torch._inductor import config
@@ -61,6 +63,29 @@ def test_each_kind_of_argument_reaches_the_kernel(device, dynamic):
     inputs = (*qkv(device, grad=True), normal(device, 2, 4, 9, 13, grad=True))
     compiled = torch.compile(function, dynamic=dynamic, fullgraph=True)
     assert_same_function(compiled, function, *inputs)
+
+
+def test_a_bias_that_inductor_pads_is_not_copied(device):
+    def function(q, k, v, table):
+        return rapt.attention(q, k, v, bias=table.sin())
+
+    inputs = (*qkv(device, queries=49, keys=49), normal(device, 2, 4, 49, 49))
+    compiled = torch.compile(function, fullgraph=True)
+    with config.patch(disable_padding_cpu=False):
+        _, codes = run_and_get_code(assert_same_function, compiled, function, *inputs)
+    biases = [re.findall(r"empty_strided\w+\(\(2, 4, 49, 49\), \(\d+, (\d+)", x) for x in codes]
+    (padded,), in_backward = biases
+    assert int(padded) > 49 * 49 and not in_backward
+
+
+def test_an_expanded_bias_stays_small(device):
+    def function(q, k, v, table):
+        return rapt.attention(q, k, v, bias=table.sin().expand(2, 4, 9, 13))
+
+    inputs = (*qkv(device), normal(device, 13))
+    out, (code,) = run_and_get_code(torch.compile(function, fullgraph=True), *inputs)
+    assert_near(out, function(*inputs))
+    assert "(2, 4, 9, 13), (0, 0, 0, 1)" in code
 
 
 def test_a_cache_is_written_in_place(device):

@@ -1,11 +1,11 @@
-"""Makes Inductor's generated Python call an operator's kernel without the dispatcher.
+"""Tells Inductor how to call an operator: with no needless copy, and without the dispatcher.
 
-Inductor spells out all of an operator's arguments, which the dispatcher then converts four times.
-That takes the host longer than a small layer takes the GPU. This module imports Inductor, so it is
-imported only once Inductor has been.
+Converting an operator's many arguments takes the dispatcher longer than a small layer takes the
+GPU. This module imports Inductor, so it is imported only once Inductor has been.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from torch._inductor.codegen.custom_extern_kernel_codegen import (
@@ -13,7 +13,30 @@ from torch._inductor.codegen.custom_extern_kernel_codegen import (
     CustomCodegen,
 )
 from torch._inductor.codegen.wrapper import ExternKernelAllocLine
+from torch._inductor.ir import ExternKernel
+from torch._inductor.lowering import constrain_to_fake_tensor, make_fallback
 from torch._inductor.virtualized import V
+from torch._prims_common import is_contiguous_or_false
+
+from rapt._types import Named
+
+
+def _laid_out(name: str, value: Any, traced: Any) -> Any:
+    """Inductor pads a bias of odd sizes, and would copy it in each pass to undo that."""
+    if name in ("bias", "mask") and traced is not None and is_contiguous_or_false(traced):
+        order = list(reversed(range(traced.ndim)))
+        return ExternKernel.require_stride_order(value, order, allow_padding=True)
+    return constrain_to_fake_tensor(value, traced)
+
+
+def _lay_out(node: Any, *positional: Any, **keywords: Any) -> tuple[tuple[Any, ...], Named]:
+    """Give each tensor the strides that it was traced with. A pass's own node has none."""
+    names = [argument.name for argument in node.target._schema.arguments]
+    traced_positional, traced_keywords = node.meta.get("eager_input_vals", ((), {}))
+    traced = dict(zip(names, traced_positional, strict=False)) | traced_keywords
+    given = dict(zip(names, positional, strict=False)) | keywords
+    fitted = {name: _laid_out(name, x, traced.get(name)) for name, x in given.items()}
+    return tuple(fitted.pop(name) for name in names[: len(positional)]), fitted
 
 
 def _kernel_arguments(node: Any) -> list[str]:
@@ -40,5 +63,7 @@ def _write_call(node: Any, write: Callable[[Any], None]) -> None:
     write(_DirectCall(V.graph.wrapper_code, node))
 
 
-def call_directly(operator: Any) -> None:
+@cache
+def register(operator: Any) -> None:
+    make_fallback(operator, _lay_out, warn=False)
     CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{operator}"] = CustomCodegen(python=_write_call)

@@ -159,9 +159,9 @@ def register(operator: Any, kernel: Any, *bound: Any) -> None:
         return kernel(True, *bound, first, *others, **settings)
 
     def fake(*tensors: Any, **settings: Any) -> Any:
-        if _compiler.is_inductor_loaded():  # it asks for the shapes before it writes a call
+        if _compiler.is_inductor_loaded():  # it asks for the shapes before it lowers a call
             with suppress(ImportError):  # its hooks are private
-                import_module("rapt.torch._inductor").call_directly(operator)
+                import_module("rapt.torch._inductor").register(operator)
         return kernel(False, *bound, *tensors, **settings)
 
     operator.direct = direct
