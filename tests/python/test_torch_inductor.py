@@ -22,6 +22,7 @@ from api_inputs import (
 )
 
 ATTENTION = torch.ops.rapt.attention.default
+BACKWARD = torch.ops.rapt.attention_backward.default
 
 
 @pytest.fixture(autouse=True)
@@ -100,12 +101,34 @@ def test_a_cache_is_written_in_place(device):
     assert all(map(torch.equal, copies, caches))
 
 
+@pytest.mark.parametrize("gradients", ["d_q d_k d_v", "d_q d_k d_v d_bias", "d_v d_q"])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"causal": True, "align": "top_left", "scale": 0.3, "softcap": 2.0}, {"window_left": 3}],
+    ids=["none", "plain", "decoded"],
+)
+def test_a_direct_call_gives_the_operators_bits_and_strides(device, settings, gradients):
+    def both_passes(forward, backward):
+        out, stats = forward(*inputs, **named)
+        saved = (out[:1].expand_as(out), out, stats, None, stats[..., 0].cos(), None)
+        return [out, stats, *backward(*saved, *inputs, **named, results=gradients)]
+
+    inputs = (*(x.transpose(1, 2) for x in qkv(device)), normal(device, 4, 13, 9).mT)
+    named = {"heads_first": True, "deterministic": True, **settings}
+    direct = both_passes(ATTENTION.direct, BACKWARD.direct)
+    for got, wanted in zip(direct, both_passes(ATTENTION, BACKWARD), strict=True):
+        assert torch.equal(got, wanted) and got.stride() == wanted.stride()
+
+
 def test_a_direct_call_leaves_lazy_tensors_and_modes_to_the_dispatcher(device):
     q, k, v = qkv(device)
     assert_near(ATTENTION.direct(q, k, torch._neg_view(v))[0], -rapt.attention(q, k, v))
     with Operators() as seen:
-        ATTENTION.direct(q, k, v)
+        out, stats = ATTENTION.direct(q, k, v)
     assert seen.names == ["rapt::attention"]
+    others = (out, stats, None, None, None, q, k, v)
+    d_q = BACKWARD(out, *others, results="d_q")[0]
+    assert_near(BACKWARD.direct(torch._neg_view(out), *others, results="d_q d_k d_v")[0], -d_q)
 
 
 def test_cached_code_serves_a_rapt_that_has_no_direct_calls(monkeypatch):

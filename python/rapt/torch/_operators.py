@@ -13,9 +13,8 @@ from torch.compiler import is_dynamo_compiling
 
 from rapt import _buffers, _native
 from rapt._types import Named
-from rapt.torch import _compiler, _schema
+from rapt.torch import _compiler, _direct, _schema
 from rapt.torch._library import (
-    DISPATCH,
     autocast,
     library,
     run_backward,
@@ -145,18 +144,12 @@ def no_forward_mode(ctx: Any = None, *grad_inputs: Any) -> Any:
     )
 
 
-def register(operator: Any, kernel: Any, *bound: Any) -> None:
+def register(operator: Any, kernel: Any, *bound: Any, shortcut: Any = None) -> None:
     def run(*tensors: Any, **settings: Any) -> Any:
         # PyTorch would drop the tangents without a word.
         if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
             no_forward_mode()
         return kernel(True, *bound, *tensors, **settings)
-
-    def direct(first: Tensor, *others: Any, **settings: Any) -> Any:
-        """For Inductor's code, which has settled autograd and autocast."""
-        if _native.needs(first, first, first, dict(enumerate(others))) & DISPATCH:
-            return operator(first, *others, **settings)
-        return kernel(True, *bound, first, *others, **settings)
 
     def fake(*tensors: Any, **settings: Any) -> Any:
         if _compiler.is_inductor_loaded():  # it asks for the shapes before it lowers a call
@@ -164,14 +157,15 @@ def register(operator: Any, kernel: Any, *bound: Any) -> None:
                 import_module("rapt.torch._inductor").register(operator)
         return kernel(False, *bound, *tensors, **settings)
 
-    operator.direct = direct
+    direct = _direct.any_call(operator, partial(kernel, True, *bound))
+    operator.direct = shortcut(direct) if shortcut else direct  # for _inductor.py
     registry.impl(operator, run, "CompositeExplicitAutograd")
     torch.library.register_fake(operator, fake, lib=registry)
 
 
-register(attention, _forward, False)
+register(attention, _forward, False, shortcut=_direct.plain_forward)
 register(attention_append, _forward, True)
-register(attention_backward, _backward)
+register(attention_backward, _backward, shortcut=_direct.plain_backward)
 register(merge, _merge)
 for _operator in (attention, attention_append):
     for _key in ("AutocastCPU", "AutocastCUDA"):
