@@ -14,13 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from rapt import _buffers, _native
 from rapt._types import Named
 from rapt.torch import _compiler, _direct, _schema
-from rapt.torch._library import (
-    autocast,
-    library,
-    run_backward,
-    run_forward,
-    with_fast_rows,
-)
+from rapt.torch._library import autocast, library, run_backward, run_forward, with_fast_rows
 from rapt.torch._schema import BACKWARD_ARGUMENTS, FORWARD_ARGUMENTS
 
 # What an operator's `results` can name. Forward returns out and stats before them.
