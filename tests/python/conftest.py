@@ -59,6 +59,11 @@ def seeded_generators():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+
+
 @pytest.fixture(params=["cpu", *on_gpu("cuda")])
 def device(request):
     return request.param

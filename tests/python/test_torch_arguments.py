@@ -13,10 +13,7 @@ from rapt.torch import _schema
 
 ops = torch.ops.rapt
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def negated(x):

@@ -26,8 +26,7 @@ BACKWARD = torch.ops.rapt.attention_backward.default
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
+def no_cached_code(fresh_compiler):
     with config.patch(force_disable_caches=True):
         yield
 

@@ -24,10 +24,7 @@ from api_inputs import (
 
 OFFSETS = (0, 5, 5, 19)
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def packed(device, kv_heads=4):

@@ -26,10 +26,7 @@ from api_inputs import (
 
 ops = torch.ops.rapt
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def test_opcheck_attention(device):

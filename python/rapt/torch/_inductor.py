@@ -30,7 +30,7 @@ def _laid_out(name: str, value: Any, traced: Any) -> Any:
 
 
 def _lay_out(node: Any, *positional: Any, **keywords: Any) -> tuple[tuple[Any, ...], Named]:
-    """Give each tensor the strides that it was traced with. A pass's own node has none."""
+    """Give each tensor the strides that it was traced with, if its call was traced."""
     names = [argument.name for argument in node.target._schema.arguments]
     traced_positional, traced_keywords = node.meta.get("eager_input_vals", ((), {}))
     traced = dict(zip(names, traced_positional, strict=False)) | traced_keywords

@@ -55,7 +55,6 @@ _NUMBERS = frozenset(
 )
 _TAKEN = (int, float, torch.SymInt, torch.SymFloat, Tensor)
 _IN_EXTRA = TENSORS | _NUMBERS
-_NEED_NO_DECODING = frozenset(_KEYWORDS.keys() & KINDS) | {"results", "grad_dtype"}
 
 
 def declare(name: str, first: str, tensors: tuple[str, ...], last: str = "") -> str:
@@ -171,14 +170,12 @@ def from_operator(positional: Sequence[Any], keywords: Named) -> Named:
     *own, extra = (
         positional if positional and isinstance(positional[-1], list) else (*positional, [])
     )
-    given = [(name, x) for name, x in zip(FORWARD_ARGUMENTS, own, strict=False) if x is not None]
-    given += [(name, x) for name, x in keywords.items() if x is not None and name in _KEYWORDS]
-    if not extra and _NEED_NO_DECODING.issuperset(keywords):
-        return dict(given)
     names = extra_names(keywords)
     if len(names) != len(extra):
         raise ValueError(f"extra has {len(extra)} tensors, but extra_names has {names}")
+    given = [(name, x) for name, x in zip(FORWARD_ARGUMENTS, own, strict=False) if x is not None]
     given += zip(names, extra, strict=True)
+    given += [(name, x) for name, x in keywords.items() if x is not None and name in _KEYWORDS]
     given += [(name, True) for name in words(keywords, "flags", _FLAGS)]
     given += _parse(keywords.get("settings") or "{}")
     options: Named = {}
